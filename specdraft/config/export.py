@@ -1,0 +1,11 @@
+from dataclasses import dataclass
+
+
+@dataclass
+class ExportConfig:
+    engine: str = "vllm"
+
+
+@dataclass
+class ParityConfig:
+    reference: str | None = None

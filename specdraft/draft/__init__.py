@@ -1,0 +1,1 @@
+"""The draft network and its training-time unroll."""

@@ -1,0 +1,77 @@
+"""The processes of one job, as torchrun starts them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+# Ranks wait for hours while one prepares data. A dead rank does not need this limit: it closes its sockets.
+PATIENCE = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    device: torch.device = torch.device("cpu")
+    local_rank: int = 0
+    local_size: int = 1  # ranks on this host
+    host_group: dist.ProcessGroup | None = None  # gloo, so that talk between hosts never waits for a device
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def host_memory(self) -> int:
+        """This rank's share in bytes. Total and not free memory, so that a rerun makes the same choices."""
+        return psutil.virtual_memory().total // self.local_size
+
+    @property
+    def device_memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        return self.host_memory
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.host_group)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.host_group)
+        return values
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """Let rank 0 fill a cache before the others read it."""
+        if not self.is_main:
+            self.barrier()
+        yield
+        if self.is_main:
+            self.barrier()
+
+
+@contextmanager
+def join_world() -> Iterator[World]:
+    size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+    device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield World(device=device)
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    host_group = dist.new_group(backend="gloo", timeout=PATIENCE)
+    yield World(dist.get_rank(), size, device, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)), host_group)
+    # Not reached after an error: a clean shutdown would wait for ranks that are stuck in a collective.
+    dist.destroy_process_group()

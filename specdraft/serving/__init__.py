@@ -1,0 +1,1 @@
+"""Draft folders, speculative decoding and acceptance."""

@@ -1,0 +1,1 @@
+"""The frozen model whose states the draft learns from."""

@@ -1,0 +1,36 @@
+import os
+
+os.environ.update(WANDB_MODE="offline", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+import pytest
+import torch
+from support import SHARED, write_chats, write_tiny_target
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    os.environ["HF_DATASETS_CACHE"] = str(tmp_path_factory.mktemp("datasets"))
+    os.environ["SPECDRAFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tmp_path_factory):
+    """The folder of a random 8-layer Llama with a byte tokenizer and a ChatML template."""
+    return write_tiny_target(tmp_path_factory.mktemp("tiny_target"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl", 60)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs the third-party samples in ../shared")
+    return SHARED
