@@ -145,13 +145,18 @@ def load_weights(folder: Path, ends: TargetEnds, info: TargetInfo | None = None)
     return draft.to(ends.embedding.device)
 
 
-def read_draft(path: str | Path, ends: TargetEnds, info: TargetInfo | None = None) -> Draft:
-    """The draft in a checkpoint, or in a run's newest whole one. With `info`, the target's identity must match too."""
+def find_checkpoint(path: str | Path) -> Path:
+    """`path` if it is a whole checkpoint, or the newest whole one of the run at `path`."""
+    require(is_checkpoint(path), f"no checkpoint at {path}")
     folder = newest_whole(Path(path))
     if folder is None:
-        require(is_checkpoint(path), f"no checkpoint at {path}")
         verify(folder := Path(path))
-    return load_weights(folder, ends, info)
+    return folder
+
+
+def read_draft(path: str | Path, ends: TargetEnds, info: TargetInfo | None = None) -> Draft:
+    """The draft of a checkpoint or a run.dir. With `info`, the target's identity must match too."""
+    return load_weights(find_checkpoint(path), ends, info)
 
 
 def sync_folder(folder: Path) -> None:
