@@ -21,3 +21,15 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     if suits_onednn(x, weight) and (weight.is_contiguous() or weight.T.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return torch.nn.functional.linear(x, weight)
+
+
+def accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total [M, N] in fp32 += the transpose of left [R, M] times right [R, N]: a weight gradient over R rows."""
+    if left.is_cuda and left.dtype != total.dtype:
+        torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
+    elif left.dtype == total.dtype and not suits_onednn(left.T, right.T):
+        total.addmm_(left.T, right)
+    elif left.shape[1] <= right.shape[1]:  # oneDNN copies its first operand, so give it the smaller one
+        total += linear(left.T, right.T)
+    else:
+        total += linear(right.T, left.T).T

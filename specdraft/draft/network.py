@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from specdraft.draft.exchange import upload
 from specdraft.draft.spec import DraftSpec
 from specdraft.records import Features, TargetEnds
 
@@ -84,8 +85,10 @@ class Draft(nn.Module):
             max_position_embeddings=spec.max_position_embeddings,
             rope_parameters=dict(spec.rope_parameters),
         )
-        # In a tuple, so that casting the draft to bf16 leaves the frequencies in fp32.
-        self.rotary = (LlamaRotaryEmbedding(rope_config),)
+        rotary = LlamaRotaryEmbedding(rope_config)
+        # No buffer, so that casting the draft to bf16 leaves the frequencies in fp32.
+        self.frequencies: Tensor = rotary.inv_freq.repeat(2)
+        self.rope_scale: float = rotary.attention_scaling
 
     @torch.no_grad()
     def initialize(self, ends: TargetEnds, seed: int) -> None:
@@ -99,15 +102,16 @@ class Draft(nn.Module):
 
     def rope(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin [..., D] in fp32."""
-        rotary = self.rotary[0].to(positions.device)
-        cos, sin = rotary(positions.new_empty(0, dtype=torch.float32), positions.reshape(1, -1))
-        return cos.view(*positions.shape, self.spec.head_dim), sin.view(*positions.shape, self.spec.head_dim)
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[..., None] * self.frequencies
+        return angles.cos() * self.rope_scale, angles.sin() * self.rope_scale
 
     def embed(self, features: Features) -> Tensor:
         """[T, H], unshifted: what the chosen engine gives the draft for each token."""
-        embeds = self.embedding[features.input_ids.to(self.embedding.device, non_blocking=True)]
+        device = self.embedding.device
+        embeds = self.embedding[upload(features.input_ids, device)]
         if self.spec.engine == "sglang" and features.image_rows is not None and features.image_embeds is not None:
-            embeds[features.image_rows] = features.image_embeds.to(embeds)
+            embeds[upload(features.image_rows, device)] = upload(features.image_embeds, device).to(embeds.dtype)
         return embeds
 
     def project(self, aux: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The sizes and options of a draft, and how they follow from a target."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,13 @@ from specdraft.errors import require
 from specdraft.records import TargetInfo
 
 DEFAULT_ROPE_THETA = 1e6  # for targets that have no RoPE
-# Both engines build the draft as a Llama layer, which rotates whole heads along one axis.
-FOREIGN_ROPE_KEYS = ("mrope_section", "mrope_interleaved", "partial_rotary_factor", "type")
+# The scalings and keys that transformers, vLLM and SGLang all read alike. Other kinds change with the length, in each
+# engine in its own way; such a target's draft gets plain RoPE, since a draft learns any that stays fixed.
+ROPE_KEYS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+    "yarn": ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow", "truncate"),
+}
 
 
 @dataclass(frozen=True)
@@ -35,13 +41,10 @@ class DraftSpec:
 
 def derive_rope(target: dict[str, Any], theta: float | None) -> dict[str, Any]:
     rope = target.get("rope_parameters") or {}
-    rope = dict(rope.get("full_attention") or rope)  # some targets keep one set for each kind of layer
-    # Longrope lists a factor for each rotated pair, so it cannot be stretched over a whole head.
-    partial_longrope = rope.get("rope_type") == "longrope" and rope.get("partial_rotary_factor", 1) != 1
-    if rope.get("rope_type") in (None, "mrope", "proportional") or partial_longrope:
-        rope = {"rope_type": "default", "rope_theta": rope.get("rope_theta")}
-    rope["rope_theta"] = float(theta or rope.get("rope_theta") or DEFAULT_ROPE_THETA)
-    return {key: value for key, value in rope.items() if key not in FOREIGN_ROPE_KEYS}
+    rope = rope.get("full_attention") or rope  # some targets keep one set for each kind of layer
+    kind = rope["rope_type"] if rope.get("rope_type") in ROPE_KEYS else "default"
+    scaling = {key: rope[key] for key in ROPE_KEYS.get(kind, ()) if rope.get(key) is not None}
+    return {"rope_type": kind, "rope_theta": float(theta or rope.get("rope_theta") or DEFAULT_ROPE_THETA), **scaling}
 
 
 def derive_spec(info: TargetInfo, config: DraftConfig, draft_vocab_size: int) -> DraftSpec:
@@ -50,13 +53,15 @@ def derive_spec(info: TargetInfo, config: DraftConfig, draft_vocab_size: int) ->
         # Latent attention and state-space models have no head sizes that suit a Llama layer.
         head_dim = 128 if width >= 1024 else 32
         heads = max(1, width // head_dim)
-        kv_heads = heads // 4 if heads % 4 == 0 else heads
+        kv_heads = max(1, heads // 4)
     else:
         heads = target["num_attention_heads"]
         kv_heads = target.get("num_key_value_heads") or heads
         head_dim = target.get("head_dim") or width // heads
-    heads, kv_heads = config.num_heads or heads, config.num_kv_heads or kv_heads
-    head_dim = config.head_dim or head_dim
+    # Engines read the draft through LlamaConfig, which wants the heads to divide the width.
+    heads = config.num_heads or max(count for count in range(1, heads + 1) if width % count == 0)
+    kv_heads, head_dim = config.num_kv_heads or math.gcd(heads, kv_heads), config.head_dim or head_dim
+    require(width % heads == 0, f"draft.num_heads ({heads}) must divide the target's width ({width})")
     require(heads % kv_heads == 0, f"draft.num_kv_heads ({kv_heads}) must divide draft.num_heads ({heads})")
     require(head_dim % 2 == 0, f"RoPE needs an even draft.head_dim, not {head_dim}")
     intermediate = target.get("intermediate_size")

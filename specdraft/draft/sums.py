@@ -1,0 +1,41 @@
+"""A step's losses and counts. They are sums, so ranks and tiles add up, and they stay on the device until read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FIELDS = ("objective", "cross_entropy", "taught", "rows", "hits", "agreed")
+
+
+@dataclass(frozen=True)
+class Sums:
+    values: Tensor  # [len(FIELDS) * depth] fp32
+
+    @classmethod
+    def zero(cls, depth: int, device: torch.device) -> "Sums":
+        return cls(torch.zeros(len(FIELDS) * depth, device=device))
+
+    @property
+    def table(self) -> Tensor:
+        return self.values.view(len(FIELDS), -1)
+
+    @property
+    def anchors(self) -> Tensor:
+        return self.table[FIELDS.index("rows"), 0]
+
+    def add(self, live: list[int], **per_row: Tensor) -> None:
+        """Each field has one value a row: `live[0]` rows of depth 0, then those of depth 1, and so on."""
+        rows = torch.stack([per_row[name].float() for name in FIELDS])
+        self.table[:, : len(live)] += torch.stack([part.sum(1) for part in rows.split(live, dim=1)], dim=1)
+
+    def metrics(self) -> dict[str, Any]:
+        objective, cross_entropy, taught, rows, hits, agreed = self.table.cpu()
+        anchors = rows[0].clamp(min=1)
+        return {
+            "loss": float(objective.sum() / anchors),
+            "depth_loss": (cross_entropy / taught.clamp(min=1)).tolist(),
+            "depth_accuracy": (hits / rows.clamp(min=1)).tolist(),
+            "target_agreement": float(agreed[0] / anchors),
+        }

@@ -1,0 +1,107 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from dense import assert_equals_dense, dense_logits, make_unroll, random_document, random_draft, random_mask
+from support import relative_error
+
+from specdraft.draft import loss
+from specdraft.draft.layout import thin
+
+OPTIONS = [
+    {},
+    {"fc_norm": True, "norm_output": True},
+    {"norm_before_fc": True, "norm_before_residual": True},
+    {"num_heads": 3, "num_kv_heads": 1, "head_dim": 6, "draft_vocab_size": 50},
+    {"num_kv_heads": 4, "target_hidden_size": 24},
+]
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "flash"])
+@pytest.mark.parametrize("seed", range(15))
+def test_any_tiles_packing_and_masks_equal_the_dense_unroll(seed, backend, monkeypatch):
+    monkeypatch.setitem(loss.TEACHER_CHUNK, "cpu", 16)
+    monkeypatch.setitem(loss.HEAD_CHUNK, "cpu", 1000)
+    rng = random.Random(seed)
+    draft, ends = random_draft(seed, **OPTIONS[seed % len(OPTIONS)])
+    draft.lm_head.requires_grad_(seed % 2 == 0)
+    masks = [random_mask(rng.choice([1, 2, 3, 17, 40])) for _ in range(rng.randint(0, 4))] + [[0] * 3 + [1] * 10]
+    rng.shuffle(masks)
+    documents = [random_document(draft.spec, mask) for mask in masks]
+    depth = rng.choice([1, 3, 7])
+    unroll = make_unroll(draft, ends, backend, depth=depth, tile_rows=rng.choice([1, 2, 5, 16, None]))
+    assert_equals_dense(*unroll.gradients(documents, []), draft, ends, documents, depth)
+
+
+def test_sizes_that_reach_onednn_and_several_context_chunks():
+    draft, ends = random_draft(hidden_size=128, target_hidden_size=128, intermediate_size=256, head_dim=32)
+    documents = [random_document(draft.spec, [0] * 700 + [1] * 301), random_document(draft.spec, random_mask(99))]
+    unroll = make_unroll(draft, ends, depth=2, tile_rows=200)
+    assert_equals_dense(*unroll.gradients(documents, []), draft, ends, documents, 2)
+
+
+def test_bfloat16_stays_close_and_accumulates_in_fp32():
+    draft, ends = random_draft(draft_vocab_size=50)
+    documents = [random_document(draft.spec, [0] * 20 + [1] * 80)]
+    unroll = make_unroll(draft, ends, dtype=torch.bfloat16, depth=4, tile_rows=8)
+    assert_equals_dense(*unroll.gradients(documents, []), draft, ends, documents, 4, tolerance=0.05)
+
+
+@pytest.mark.parametrize("masks", [[], [[0] * 9], [[0, 0, 1], [1]]])
+def test_nothing_supervised_gives_zeros(masks):
+    draft, ends = random_draft()
+    sums, gradients = make_unroll(draft, ends).gradients([random_document(draft.spec, mask) for mask in masks], [])
+    assert sums.anchors == 0 and sums.metrics()["loss"] == 0
+    assert len(gradients) == 13 and not any(gradient.any() for gradient in gradients.values())
+
+
+def test_final_states_are_read_only_before_supervised_tokens():
+    draft, ends = random_draft()
+    document = random_document(draft.spec, random_mask(60))
+    holed = replace(document, final=document.final.masked_fill(~document.loss_mask.roll(-1)[:, None], torch.nan))
+    assert_equals_dense(*make_unroll(draft, ends).gradients([holed], []), draft, ends, [document], 7)
+
+
+def test_thinning_is_unbiased_and_ignores_tiles_and_packing():
+    draft, ends = random_draft()
+    first, second = (random_document(draft.spec, [0] * 4 + [1] * 26) for _ in range(2))
+    thinned = make_unroll(draft, ends, thinning=True)
+    _, together = thinned.gradients([first, second], [5, 6])
+    _, reordered = make_unroll(draft, ends, thinning=True, tile_rows=3).gradients([second, first], [6, 5])
+    assert all(relative_error(reordered[name], together[name]) < 1e-5 for name in together)
+
+    _, exact = make_unroll(draft, ends).gradients([first], [])
+    _, once = thinned.gradients([first], [0])
+    _, many = thinned.gradients([first] * 200, range(200))
+    name = "midlayer.mlp.down_proj.weight"
+    assert relative_error(many[name] / 200, exact[name]) < 0.06 < 0.2 < relative_error(once[name], exact[name])
+
+
+def test_thinned_chains_survive_each_depth_with_the_decay():
+    depths = thin(np.full(100_000, 7), 0.8, seed=1)
+    np.testing.assert_allclose([(depths > k).mean() for k in range(7)], 0.8 ** np.arange(7), atol=0.005)
+
+
+def test_agreement_counts_where_the_data_is_the_targets_top_token(monkeypatch):
+    monkeypatch.setitem(loss.TEACHER_CHUNK, "cpu", 16)
+    draft, ends = random_draft()
+    document = random_document(draft.spec, [0] + [1] * 41)
+    document.input_ids[1:] = (document.final @ ends.head.T).argmax(1)[:-1]
+    document.input_ids[-10:] = (document.input_ids[-10:] + 1) % 50
+    sums, _ = make_unroll(draft, ends).gradients([document], [])
+    assert sums.metrics()["target_agreement"] == 0.75
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("backend", ["sdpa", "flash", "flex"])
+def test_predictions_equal_the_dense_logits(backend):
+    draft, ends = random_draft(norm_output=True)
+    document = random_document(draft.spec, [0] * 5 + [1] * 9 + [0] * 4 + [1] * 3)
+    expected, seen = dense_logits(draft, document, 4), set()
+    for stage in make_unroll(draft, ends, backend, tile_rows=7).predict(document, 4):
+        assert relative_error(stage.logits, expected[stage.depth][stage.rows]) < 1e-5
+        seen |= {(row, stage.depth) for row in stage.rows.tolist()}
+    mask = document.loss_mask.tolist()
+    assert seen == {(t, k) for k in range(4) for t in range(len(mask) - 1 - k) if all(mask[t + 1 : t + 2 + k])}
