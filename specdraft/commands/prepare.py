@@ -1,0 +1,21 @@
+import logging
+from pathlib import Path
+
+from specdraft.config import Config
+from specdraft.data.preview import describe_coverage, describe_lengths, show_samples, write_preview
+from specdraft.data.samples import load_samples
+from specdraft.ranks import join_world
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    with join_world() as world:
+        samples = load_samples(config, world)
+        if not world.is_main:
+            return
+        preview = Path(config.run.dir) / "preview.jsonl"
+        write_preview(samples, preview)
+        show_samples(samples, config.data.show)
+        log.info(f"\n{describe_lengths(samples)}\n\n{describe_coverage(samples, config.draft.vocab_size)}")
+        log.info(f"\nthe first samples are in {preview}")

@@ -1,0 +1,148 @@
+"""Files to rows, one at a time, each with its place in the file.
+
+Text formats are parsed here because Arrow's readers force one schema on all rows and cannot name a line.
+"""
+
+import csv
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from lzma import LZMAError
+from pathlib import Path
+from typing import Any, TextIO
+from zipfile import BadZipFile
+
+import fsspec
+
+from specdraft.errors import UserError, require
+
+MAX_ROW = 1 << 27  # characters; room for embedded images
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+GAP = re.compile(r"[\s,\ufeff]*")
+JSON = json.JSONDecoder(strict=False)  # people paste tabs into strings
+
+
+class BrokenRow(UserError):
+    """A row that cannot be understood. Parsers yield it in the row's place when they can go on."""
+
+
+Rows = Iterator[tuple[str, Any]]
+
+
+def format_of(path: Path) -> str:
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in COMPRESSIONS else suffix
+
+
+def read_file(path: Path) -> Rows:
+    kind = format_of(path)
+    require(kind in FORMATS, f"{path}: cannot tell the format; its name must end in one of {', '.join(FORMATS)}")
+    try:
+        if kind in (".parquet", ".arrow"):
+            from datasets import Dataset, IterableDataset
+
+            read = Dataset.from_file if kind == ".arrow" else IterableDataset.from_parquet
+            yield from dataset_rows(str(path), read(str(path)))
+            return
+        compression = COMPRESSIONS.get(path.suffix.lower())
+        opened = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, encoding="utf-8-sig")
+        with opened as file:
+            parse = {".csv": csv_rows, ".tsv": csv_rows, ".json": json_values}.get(kind, json_lines)
+            yield from parse(path, file)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (OSError, EOFError, ValueError, BadZipFile, LZMAError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def dataset_rows(name: str, dataset: Any) -> Rows:
+    rows = dataset.to_iterable_dataset() if hasattr(dataset, "to_iterable_dataset") else dataset
+    for number, row in enumerate(rows.decode(False), 1):  # images stay encoded
+        yield f"{name}:{number}", without_nulls(row)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every row the keys of all the others, which would show in tool schemas and arguments."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(item) for item in value]
+    return value
+
+
+def lines_of(path: Path, file: TextIO) -> Iterable[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW), ""), 1):
+        require(len(line) < MAX_ROW, f"{path}:{number}: a row has at most {MAX_ROW:,} characters")
+        yield line
+
+
+def json_lines(path: Path, file: TextIO) -> Rows:
+    started = False
+    for number, line in enumerate(lines_of(path, file), 1):
+        if not (text := line.strip().strip("\ufeff,\x1a")):  # joined files have byte-order marks in the middle
+            continue
+        if not started and text in ("[", "{", "[{"):
+            yield from json_values(path, file, line, number)
+            return
+        started = True
+        try:
+            yield f"{path}:{number}", JSON.decode(text)
+        except (ValueError, RecursionError) as error:
+            yield f"{path}:{number}", not_json(error)
+
+
+def json_values(path: Path, file: TextIO, text: str = "", line: int = 1) -> Rows:
+    """The items of an array, or a series of objects, without holding the file in memory."""
+    at, in_array = 0, False
+    while True:
+        end = GAP.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, end), end
+        if text.startswith("]" if in_array else "[", at):
+            at, in_array = at + 1, not in_array
+            continue
+        try:
+            value, end = JSON.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            place = getattr(error, "pos", at)
+            if place > len(text) - 16 or str(error).startswith("Unterminated"):  # the buffer may end inside the row
+                require(len(text) - at < MAX_ROW, f"{path}:{line}: a row has at most {MAX_ROW:,} characters")
+                if more := file.read(max(1 << 18, len(text) - at)):
+                    text, at = text[at:] + more, 0
+                    continue
+                if at == len(text) and not in_array:
+                    return
+            line += text.count("\n", at, place)
+            raise UserError(f"{path}:{line}: {not_json(error)}") from None
+        yield f"{path}:{line}", value
+        line, at = line + text.count("\n", at, end), end
+
+
+def not_json(error: Exception) -> BrokenRow:
+    if isinstance(error, RecursionError):
+        return BrokenRow("the JSON is nested too deeply")
+    return BrokenRow(f"not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def csv_rows(path: Path, file: TextIO) -> Rows:
+    csv.field_size_limit(MAX_ROW)
+    lines, skipped = iter(lines_of(path, file)), 0
+    while (first := next(lines, "")) and not first.strip(',;\t\n" '):
+        skipped += 1
+    reader = csv.reader(chain([first], lines), delimiter=max(",;\t", key=first.count), strict=True)
+    number = skipped + 1
+    try:
+        header = next(reader)
+        names = [name.strip().lower() for name in header if name.strip()]
+        require(len(set(names)) == len(names), f"{path}:{number}: two columns have the same name")
+        number += reader.line_num
+        for cells in reader:
+            if len(cells) < len(names) and "".join(cells).strip() or any(cells[len(header) :]):
+                yield f"{path}:{number}", BrokenRow(f"{len(cells)} cells under {len(names)} column names")
+            elif "".join(cells).strip() and cells != header:
+                yield f"{path}:{number}", {name: cell for name, cell in zip(header, cells, strict=False) if cell}
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{path}:{number}: not valid CSV ({error})") from None

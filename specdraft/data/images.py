@@ -1,0 +1,152 @@
+"""Images for vision-language targets. Samples keep addresses; pixels are made when a sample is read."""
+
+import base64
+import io
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image, ImageOps
+from torch import Tensor
+from transformers.utils import cached_file
+
+from specdraft.config import Config
+from specdraft.data.template import Document, Span, Unusable
+from specdraft.errors import UserError
+
+MAX_BYTES = 64 << 20
+MAX_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+
+
+def data_url(data: bytes) -> str:
+    kind = Image.open(io.BytesIO(data), formats=FORMATS).get_format_mimetype()
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def image_bytes(address: str, fetch_urls: bool = False) -> bytes:
+    if address.startswith("data:"):
+        return base64.b64decode(address.partition(",")[2])
+    if not address.startswith(("http://", "https://")):
+        with Path(address).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    if not fetch_urls:
+        raise Unusable("an image is a URL, and data.fetch_urls is off")
+    import httpx
+
+    data = bytearray()
+    try:
+        with httpx.stream("GET", address, timeout=30, follow_redirects=True) as response:
+            for chunk in response.raise_for_status().iter_bytes():
+                data += chunk
+                if len(data) > MAX_BYTES:
+                    break
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise Unusable(f"an image cannot be fetched ({type(error).__name__})") from None
+    return bytes(data)
+
+
+@dataclass(frozen=True)
+class Picture:
+    address: str  # a path or a data: URL, so that nothing is fetched twice
+    data: bytes
+    image: Image.Image
+
+
+def open_picture(address: str, fetch_urls: bool = False) -> Picture:
+    try:
+        data = image_bytes(address, fetch_urls)
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if len(data) > MAX_BYTES or image.width * image.height > MAX_PIXELS:
+            raise Unusable(f"an image has over {MAX_BYTES >> 20} MiB or {MAX_PIXELS:,} pixels")
+        upright = ImageOps.exif_transpose(image).convert("RGBA")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        raise Unusable("an image cannot be read") from None
+    on_white = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    return Picture(data_url(data) if address.startswith("http") else address, data, on_white)
+
+
+@dataclass
+class Vision:
+    config: Config
+    runs: dict[tuple[int, int], str] = field(default_factory=dict)  # the text that stands for an image of each size
+
+    @cached_property
+    def processor(self) -> Any:
+        """The target's processor, or None. Its video half needs torchvision and is never used, so it is left out."""
+        path, remote = self.config.target.path, self.config.target.trust_remote_code
+        mapping = transformers.models.auto.processing_auto.PROCESSOR_MAPPING
+        model = transformers.AutoConfig.from_pretrained(path, trust_remote_code=remote)
+        if not hasattr(model, "vision_config"):
+            return None
+        loader = mapping.get(type(model), transformers.AutoProcessor)
+        if "video_processor" in (parts := loader.get_attributes() if type(model) in mapping else []):
+            still = [part for part in parts if part != "video_processor"]
+            loader = type(loader.__name__, (loader,), {"get_attributes": classmethod(lambda _: still)})
+        try:
+            processor = loader.from_pretrained(path, trust_remote_code=remote)
+        except (OSError, ValueError, ImportError) as error:
+            raise UserError(
+                f"cannot load the image processor of {path}: {' '.join(str(error).split())[:300]}"
+            ) from None
+        known = set(processor.image_processor.valid_kwargs.__annotations__)
+        if unknown := set(self.config.data.image_options) - known:
+            raise UserError(f"data.image_options has no {', '.join(unknown)}; choose from {', '.join(sorted(known))}")
+        return processor
+
+    def settings(self) -> list[str]:
+        """The files that decide how many tokens an image takes, read without loading the processor."""
+        names = ("preprocessor_config.json", "processor_config.json")
+        found = (
+            cached_file(self.config.target.path, name, _raise_exceptions_for_missing_entries=False) for name in names
+        )
+        return [Path(file).read_text("utf-8") for file in found if file]
+
+    def open(self, addresses: list[str]) -> list[Picture]:
+        if addresses and self.processor is None:
+            raise Unusable("it has images, and the target takes none")
+        return [open_picture(address, self.config.data.fetch_urls) for address in addresses]
+
+    def process(self, pictures: list[Picture]) -> Any:
+        try:
+            return self.processor(
+                text=[self.processor.image_token * len(pictures)],
+                images=[[picture.image for picture in pictures]],
+                images_kwargs=dict(self.config.data.image_options),
+                text_kwargs={"add_special_tokens": False},
+                return_tensors="pt",
+            )
+        except ValueError as error:
+            raise Unusable(f"the processor refuses an image ({re.sub(r'[0-9.]+', 'N', str(error))[:120]})") from None
+
+    def expand(self, document: Document, pictures: list[Picture]) -> Document:
+        """Puts each picture's run of tokens in the place of its placeholder, as the processor does."""
+        mark = self.processor.image_token
+        pieces = document.text.split(mark)
+        if len(pieces) != len(pictures) + 1 or any(mark in document.text[a:b] for _, a, b in document.spans):
+            raise Unusable("its images do not match the image tokens in its prompts")
+        for picture in pictures:
+            if picture.image.size not in self.runs:
+                ids = self.process([picture])["input_ids"][0]
+                self.runs[picture.image.size] = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        runs = [self.runs[picture.image.size] for picture in pictures]
+        spans = []
+        for turn, start, end in document.spans:
+            shift = sum(len(run) - len(mark) for run in runs[: document.text.count(mark, 0, start)])
+            spans.append(Span(turn, start + shift, end + shift))
+        return Document("".join(piece + run for piece, run in zip(pieces, [*runs, ""], strict=True)), spans)
+
+    def media(self, input_ids: Tensor, pictures: list[Picture]) -> dict[str, Tensor]:
+        """The model's other inputs for a sample with these ids."""
+        if not pictures:
+            return {}
+        media = dict(self.process(pictures))
+        run = media.pop("input_ids")[0]
+        media.pop("attention_mask", None)
+        for key in [key for key in media if key.endswith("token_type_ids")]:
+            media[key] = torch.isin(input_ids, run[media[key][0] == 1]).to(media[key].dtype)[None]
+        return media

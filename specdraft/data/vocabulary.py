@@ -1,0 +1,37 @@
+"""The draft's reduced vocabulary."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specdraft.records import Samples
+
+DEFAULT_SIZE = 32_000
+
+
+def count_tokens(samples: Samples, indices: Iterable[int], vocab_size: int) -> np.ndarray:
+    """[2, vocab_size]: how often each token occurs in prompts, and in replies."""
+    counts = np.zeros((2, vocab_size), np.int64)
+    for index in map(int, indices):
+        if hasattr(samples, "tokens"):  # spares the pixels of prepared samples
+            ids, mask = samples.tokens(index)
+        else:
+            sample = samples[index]
+            ids, mask = sample.input_ids.numpy(), sample.loss_mask.numpy()
+        np.add.at(counts.reshape(-1), ids + vocab_size * mask, 1)
+    return counts
+
+
+def most_frequent(counts: np.ndarray, size: int | None) -> np.ndarray:
+    """Ties, and the places that tiny data leaves open, go to tokens of the prompts, then to the lowest ids.
+
+    A tokenizer numbers its merges by frequency, so low ids are the best guess among tokens never seen.
+    """
+    return np.sort(np.lexsort(-counts)[: size or DEFAULT_SIZE])
+
+
+def choose_vocabulary(samples: Samples, indices: Iterable[int], size: int | None, vocab_size: int) -> Tensor:
+    """Ascending target ids: `size` of them, or all that the target has if that is fewer."""
+    return torch.from_numpy(most_frequent(count_tokens(samples, indices, vocab_size), size))
