@@ -1,0 +1,173 @@
+"""A target's modules on the meta device, and which stored tensors make each parameter.
+
+The names come from transformers' own conversion rules. Those calls are internal, and only this file makes them.
+"""
+
+import re
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from specdraft.config.target import TargetConfig
+from specdraft.errors import UserError, require
+from specdraft.target.checkpoint import Checkpoint
+
+FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+CPU = torch.device("cpu")
+
+
+@dataclass
+class Recipe:
+    """The stored tensors behind one parameter, or behind several where a converter splits them."""
+
+    name: str
+    converter: WeightConverter | None
+    sources: list[tuple[str, str | None]] = field(default_factory=list)  # a key, and the pattern that it matched
+
+    @property
+    def steps(self) -> list[tuple[str, int | None]]:
+        operations = self.converter.operations if self.converter else []
+        return [(type(step).__name__, getattr(step, "dim", None)) for step in operations]
+
+    @property
+    def targets(self) -> list[str]:
+        if self.converter is None:
+            return [self.name]
+        patterns = self.converter.target_patterns
+        return [self.name.replace(patterns[0], pattern) for pattern in patterns]
+
+    def convert(self, model: PreTrainedModel, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+        if self.converter is None:
+            return {self.name: tensors[0]}
+        converter = deepcopy(self.converter)
+        for (key, pattern), tensor in zip(self.sources, tensors, strict=True):
+            converter.add_tensor(self.name, key, pattern, tensor)
+        try:
+            made = converter.convert(self.name, model=model, config=model.config)
+        except RuntimeError as error:
+            raise UserError(f"the stored tensors of {self.name} do not fit together: {error}") from None
+        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+
+def read_config(target: TargetConfig) -> Any:
+    path = target.path
+    if not path:
+        raise UserError("set target.path to a model's folder or its name on the hub")
+    if Path(path).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", path):
+        require(Path(path, "config.json").is_file(), f"no model at {path}: expected a folder with a config.json")
+    try:
+        return AutoConfig.from_pretrained(path, trust_remote_code=target.trust_remote_code)
+    except Exception as error:  # the hub, the JSON parser and each model's own checks all raise their own types
+        reason = " ".join(str(error).split())[:200]
+        if "trust_remote_code" in str(error):
+            reason = "it runs code of its own; if you trust it, set target.trust_remote_code=true"
+        raise UserError(f"cannot load the model {path}: {reason}") from None
+
+
+def fp8_block(quantization: dict[str, Any]) -> tuple[int, int] | None:
+    """The block size that a checkpoint declares. Refuses everything but FP8."""
+    schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
+    method = quantization.get("quant_method")
+    kinds = {f"{scheme.get('type')}{scheme.get('num_bits')}" for scheme in schemes if scheme} - {"float8"}
+    require(
+        not quantization or (method in FP8_METHODS and not kinds),
+        f"unsupported quantisation {' '.join([str(method), *sorted(kinds)])}; use an FP8 or unquantised checkpoint",
+    )
+    sizes = [quantization.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
+    return next(((size[0], size[1]) for size in sizes if size), None)
+
+
+def find_layers(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleList]:
+    """The text decoder without its head, and its layers."""
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    owners = [module for module in model.get_decoder().modules() if isinstance(module, PreTrainedModel)]
+    found = [
+        (owner, child)
+        for owner in owners
+        for child in owner.children()
+        if isinstance(child, nn.ModuleList) and len(child) == count
+    ]
+    require(found, f"{model.config.model_type} has no list of decoder layers to take states from")
+    return max(found, key=lambda pair: sum(parameter.numel() for parameter in pair[1].parameters()))
+
+
+class Skeleton:
+    def __init__(self, target: TargetConfig, device: torch.device = CPU) -> None:
+        config = read_config(target)
+        self.target, self.device, self.text = target, device, config.get_text_config()
+        automatic = "float32" if device.type == "cpu" else "bfloat16"
+        self.dtype: torch.dtype = getattr(torch, automatic if target.dtype == "auto" else target.dtype)
+        declared = [vars(part).pop("quantization_config", None) for part in (config, self.text)]
+        self.block = fp8_block(declared[0] or declared[1] or {})
+        self.model = self.build(config)
+        self.decoder, self.layers = find_layers(self.model)
+        self.paths = {module: name for name, module in self.model.named_modules()}
+        self.empty: dict[str, Tensor] = self.model.state_dict()  # on the meta device, with the dtype to load as
+        for pattern in self.model._keep_in_fp32_modules_strict or ():
+            search = re.compile(pattern.replace("*", ".*")).search
+            self.empty |= {name: tensor.float() for name, tensor in self.empty.items() if search(name)}
+        self.checkpoint = Checkpoint(str(target.path))
+        self.recipes = self.map_keys()
+        self.made = {name: recipe for recipe in self.recipes for name in recipe.targets}
+        self.ties: dict[str, str] = {}  # a parameter that is not stored, and the stored one that it shares
+        for pair in self.model.all_tied_weights_keys.items():
+            self.ties |= {one: other for one, other in (pair, pair[::-1]) if one not in self.made}
+
+    def build(self, config: Any) -> PreTrainedModel:
+        sees = self.text is not config and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        writes = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+        causal = not config.is_encoder_decoder and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+        require((sees or writes) and causal, f"{self.target.path} ({config.model_type}) is not a causal language model")
+        auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+        with torch.device("meta"):
+            model = auto.from_config(config, dtype=self.dtype, trust_remote_code=self.target.trust_remote_code)
+        return model.eval().requires_grad_(False)
+
+    def map_keys(self) -> list[Recipe]:
+        rules = get_model_conversion_mapping(self.model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        keys, prefix = self.checkpoint.shards, self.model.base_model_prefix
+        scales = {self.scale_key(key) for key in keys} - self.empty.keys()
+        recipes: dict[str, Recipe] = {}
+        for key in sorted(keys.keys() - scales, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, self.empty)
+            if name not in self.empty and key in self.empty:
+                name, pattern = key, None
+            if name in self.empty:  # others belong to parts that transformers does not run, such as an MTP block
+                recipes.setdefault(name, Recipe(name, by_pattern.get(pattern))).sources.append((key, pattern))
+        return list(recipes.values())
+
+    def scale_key(self, key: str) -> str | None:
+        return next((name for name in (f"{key}_scale_inv", f"{key}_scale") if name in self.checkpoint.shards), None)
+
+    def names(self, module: nn.Module) -> list[str]:
+        path = self.paths[module]
+        return [f"{path}.{name}".lstrip(".") for name in module.state_dict()]
+
+    def recipes_for(self, names: Sequence[str]) -> list[Recipe]:
+        stored = [self.ties.get(name, name) for name in names]
+        if missing := [name for name in stored if name not in self.made]:
+            more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+            raise UserError(f"{self.target.path} has no weights for the parameter {missing[0]}{more}")
+        return list({self.made[name].name: self.made[name] for name in stored}.values())
+
+    def compute_buffers(self) -> None:
+        """Make the buffers that no checkpoint stores, such as RoPE's frequencies, as `from_pretrained` does."""
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            if name not in self.empty:
+                path, _, attribute = name.rpartition(".")
+                setattr(self.model.get_submodule(path), attribute, torch.zeros_like(buffer, device=self.device))
+        for parameter in self.model.parameters():
+            parameter._is_hf_initialized = True
+        self.model.initialize_weights()
