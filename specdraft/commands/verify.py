@@ -1,0 +1,27 @@
+import logging
+from pathlib import Path
+
+from specdraft.config import Config
+from specdraft.dumps.reader import open_dump
+from specdraft.dumps.verification import check_hashes, recompute
+from specdraft.errors import require
+from specdraft.ranks import join_world
+from specdraft.target.info import read_info
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    require(config.dump.path, "set dump.path to the dump to check")
+    with join_world() as world:
+        dump = open_dump(Path(str(config.dump.path)), read_info(config.target, ends_only=not config.verify.samples))
+        check_hashes(dump, world)
+        log.info(f"The index and all {len(dump.stored.paths):,} shard(s) match their hashes")
+        findings = recompute(dump, config, world)
+        for finding in findings:
+            log.info(finding)
+        faults = [finding.cause for finding in findings if finding.cause]
+        causes = "; ".join(sorted(set(faults), key=faults.count, reverse=True)[:3])
+        require(not faults, f"{len(faults)} of {len(findings)} recomputed samples differ from the dump: {causes}")
+        if findings:
+            log.info(f"All {len(findings)} recomputed samples match the target within rounding noise")

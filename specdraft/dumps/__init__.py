@@ -1,0 +1,1 @@
+"""Target states on disk."""

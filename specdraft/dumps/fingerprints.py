@@ -1,0 +1,43 @@
+"""A compact commitment to a sample's final states, after TOPLOC (Ong et al., 2025).
+
+Each span of rows keeps its largest magnitudes and their places. Rounding moves large values least, so a recomputation
+finds nearly the same ones, and other weights or other context do not.
+"""
+
+import torch
+from torch import Tensor
+
+KEPT = 128
+REPLY_SPAN = 32
+
+
+def spans(loss_mask: Tensor) -> list[Tensor]:
+    """The rows of each span: first all that the target only read, then its replies, 32 tokens at a time."""
+    rows = torch.arange(len(loss_mask))
+    return [span for span in (rows[~loss_mask], *rows[loss_mask].split(REPLY_SPAN)) if len(span)]
+
+
+def fingerprint(final: Tensor, loss_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Places [spans, 128] in each span's flattened rows, and the values there, unrounded."""
+    places = torch.zeros(len(spans(loss_mask)), KEPT, dtype=torch.int32)
+    values = torch.zeros(places.shape)
+    for number, rows in enumerate(spans(loss_mask)):
+        flat = final[rows].flatten().float()
+        top = flat.abs().topk(min(KEPT, len(flat))).indices
+        places[number, : len(top)], values[number, : len(top)] = top, flat[top]
+    return places, values
+
+
+def span_errors(places: Tensor, values: Tensor, final: Tensor, loss_mask: Tensor) -> list[float]:
+    """For each span, how far `final` is from the commitment, as a median relative error.
+
+    A median, because rounding can send a single token to another expert. The largest magnitudes are compared too, so
+    that a commitment to small values does not pass.
+    """
+    errors = []
+    largest = fingerprint(final, loss_mask)[1].abs()
+    for rows, place, value, top in zip(spans(loss_mask), places, values, largest, strict=True):
+        found, used = final[rows].flatten().float()[place], value != 0
+        error = torch.maximum((found - value).abs(), (top - value.abs()).abs()) / value.abs()
+        errors.append(float(error[used].median()))
+    return errors

@@ -1,0 +1,63 @@
+"""Where training gets its states: a dump, or the live target."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from specdraft.config import Config
+from specdraft.data.samples import PreparedSamples, load_samples
+from specdraft.dumps.format import MANIFEST, UNFINISHED, stored_bytes
+from specdraft.dumps.reader import open_dump
+from specdraft.dumps.writer import computed_in, free_bytes, target_writer
+from specdraft.errors import require
+from specdraft.generation.rewrite import Rewriter
+from specdraft.ranks import World
+from specdraft.records import Samples, Source
+from specdraft.target.info import read_info
+from specdraft.target.live import open_target
+
+log = logging.getLogger(__name__)
+DISK_SHARE = 0.5  # of the free space, for states that nobody asked for; checkpoints need the rest
+
+
+def dump_target(folder: Path, dtype: str, config: Config, samples: PreparedSamples, world: World) -> None:
+    writer = target_writer(folder, dtype, config, world, samples.template_hash, samples.digest)
+    writer.complete(samples, lambda: open_target(config.target, samples, world))
+
+
+def has_room(folder: Path, needed: float, world: World) -> bool:
+    begun = (folder / MANIFEST).exists() or (folder / UNFINISHED).exists()
+    room = world.gather(begun or needed <= DISK_SHARE * free_bytes(folder))[0]
+    if not room:
+        log.info(
+            f"Keeping the states would take {needed / 1e9:.1f} GB of too little disk, so each epoch recomputes them"
+        )
+    return room
+
+
+def open_source(config: Config, world: World, epochs: float | Callable[[Samples], float]) -> Source:
+    """A callable `epochs` is called once on every rank, as soon as the samples are known."""
+    count_epochs = epochs if callable(epochs) else lambda _: epochs
+    info, folder = read_info(config.target, ends_only=bool(config.dump.path)), Path(config.run.dir) / "states"
+    if config.dump.path:
+        dump = open_dump(config.dump.path, info)
+        log.info(f"Reading {len(dump.samples):,} samples from the dump in {config.dump.path}")
+        count_epochs(dump.samples)
+        return dump
+    require(config.data.path or config.generate.own_prompts, "set data.path, dump.path or generate.own_prompts")
+    lossless = computed_in(config, world)
+    if not config.data.path:
+        rewriter = Rewriter(config, world)
+        # Generation computes the states anyway, so keeping them pays even for one epoch.
+        runs_here = not config.generate.server and not rewriter.journal.finished
+        keep = has_room(folder, rewriter.largest_dump(lossless), world) if runs_here else False
+        begun_by_generation = world.gather(any(folder.glob("generated-*")))[0]
+        rewriter.run(folder if keep or begun_by_generation else None, lossless)
+        config = rewriter.replies_config()
+    samples = load_samples(config, world)
+    needed = stored_bytes(samples.lengths, samples.supervised, info.hidden_size, lossless).sum()
+    repeats, kept = count_epochs(samples) > 1, world.gather((folder / MANIFEST).exists())[0]
+    if kept or (repeats and has_room(folder, needed, world)):
+        dump_target(folder, lossless, config, samples, world)
+        return open_dump(folder, info)
+    return open_target(config.target, samples, world)

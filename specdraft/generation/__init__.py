@@ -1,0 +1,1 @@
+"""The target's own replies, written in process or by a server."""
