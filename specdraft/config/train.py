@@ -22,7 +22,7 @@ class TrainConfig:
 
     optimizer: str = "muon"
     lr: float | None = None
-    weight_decay: float = 0.0
+    weight_decay: float = 0.1
     warmup_steps: int | None = None
     schedule: str = "linear"
     clip: float = 1.0  # the largest gradient norm

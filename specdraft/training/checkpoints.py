@@ -27,6 +27,7 @@ from specdraft.errors import UserError, require
 from specdraft.files import write_json
 from specdraft.ranks import PATIENCE, World
 from specdraft.records import TargetEnds, TargetInfo
+from specdraft.target.info import same_target
 
 log = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", "torch.distributed is disabled", UserWarning)  # said of every lone process
@@ -138,7 +139,7 @@ def load_weights(folder: Path, ends: TargetEnds, info: TargetInfo | None = None)
     spec = DraftSpec(**manifest["spec"] | {"aux_layers": tuple(manifest["spec"]["aux_layers"])})
     fits = ends.embedding.shape[1] == spec.hidden_size and len(ends.embedding) >= spec.vocab_size
     target = manifest["target"]
-    same = fits and (info is None or info.identity == target["identity"])
+    same = fits and (info is None or same_target(info.identity, target["identity"]))
     require(same, f"{folder} was trained for another target ({target['path']})")
     draft = Draft(spec, ends.embedding, torch.empty(spec.draft_vocab_size, dtype=torch.int64))
     load_tensors(folder, draft_tensors(draft))

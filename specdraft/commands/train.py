@@ -1,0 +1,122 @@
+"""`specdraft train`: train a draft, or resume the run in run.dir."""
+
+import logging
+import signal
+import sys
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from specdraft.config import Config
+from specdraft.draft.spec import derive_spec
+from specdraft.dumps.sources import open_source
+from specdraft.errors import require
+from specdraft.ranks import World, join_world
+from specdraft.records import Samples, TargetInfo
+from specdraft.serving.export import require_servable
+from specdraft.serving.folder import save_draft, serve_line
+from specdraft.target.ends import load_ends
+from specdraft.target.info import read_info
+from specdraft.training.checkpoints import load_weights, newest_whole, read_manifest
+from specdraft.training.loop import Trainer
+from specdraft.training.plan import Plan
+from specdraft.training.run_folder import RunFolder, on_main
+from specdraft.training.start import new_draft, warm_draft
+from specdraft.training.tracker import Tracker, require_wandb
+
+log = logging.getLogger(__name__)
+
+
+def run(config: Config) -> None:
+    with join_world() as world:
+        finished = train(config, world)
+    if not finished:
+        sys.exit(128 + signal.SIGTERM)  # so that a script does not go on as if the draft were there
+
+
+def train(config: Config, world: World) -> bool:
+    """Returns false if a signal stopped the run."""
+    sharing = config.attention.ranks
+    require(world.size % sharing == 0, f"attention=usp needs a multiple of {sharing} ranks here, not {world.size}")
+    if config.train.wandb_project:
+        require_wandb()
+    info = read_info(config.target, ends_only=bool(config.dump.path))
+    folder = RunFolder(config, info, world)
+    folder.check()
+    with ExitStack() as stack:
+        stack.enter_context(folder.locked())
+        trainer = set_up(config, world, folder, info)
+        done, total = trainer.progress.step, trainer.plan.total_steps
+        run_id, tracker = folder.claim(), None
+        describe(trainer)
+        if world.is_main:
+            tracker = stack.enter_context(closing(Tracker(folder.path, done, total)))
+            if config.train.wandb_project:
+                settings = folder.settings | {"train.lr": trainer.rate, "train.batch_tokens": trainer.plan.batch_tokens}
+                tracker.start_wandb(config.train.wandb_project, run_id, settings | asdict(trainer.draft.spec))
+        if finished := trainer.run(tracker):
+            with trainer.layout.gathered():
+                on_main(
+                    world,
+                    lambda: save_draft(trainer.draft, folder.path / "draft", trainer.info, steps=config.eval.steps),
+                )
+    if finished:
+        summarize(trainer, folder.path / "draft")
+    else:
+        log.info("Stopped and saved at step %d. The same command continues the run", trainer.progress.step)
+    return finished
+
+
+def set_up(config: Config, world: World, folder: RunFolder, info: TargetInfo) -> Trainer:
+    ends = load_ends(config.target, world.device)
+    resumed = on_main(world, lambda: newest_whole(folder.path))
+    done = read_manifest(resumed)["progress"]["step"] if resumed else 0
+    draft = load_weights(resumed, ends) if resumed else warm_draft(config, info, ends) if config.draft.path else None
+    if draft is not None:
+        config = replace(config, target=replace(config.target, aux_layers=list(draft.spec.aux_layers)))
+    require_servable(
+        draft.spec if draft else derive_spec(info, config.draft, info.vocab_size), info, config.draft.engine
+    )
+    plans = []
+
+    def epochs(samples: Samples) -> int:
+        """Runs before the target is loaded and anything is dumped."""
+        folder.check(data=samples.digest)
+        plans.append(plan := Plan(samples, config.train, config.seed))
+        require(
+            done <= plan.total_steps,
+            f"the run in {folder.path} is at step {done}, past the {plan.total_steps} steps asked for",
+        )
+        return plan.epochs
+
+    source = open_source(config, world, epochs)
+    if resumed:
+        log.info("Resuming from step %d (%s)", done, resumed)
+    draft = draft or new_draft(config, source, plans[0], ends)
+    draft.lm_head.weight.requires_grad_(config.draft.train_head)
+    return Trainer(config, world, source, plans[0], draft, ends, resumed)
+
+
+def describe(trainer: Trainer) -> None:
+    plan, world, config = trainer.plan, trainer.world, trainer.config
+    log.info(f"Data: {len(plan.train):,} samples of {plan.tokens:,} tokens, and {len(plan.held_out)} held out")
+    log.info(f"Draft: vocabulary {len(trainer.draft.token_ids):,}, depth {config.draft.depth}")
+    log.info(
+        f"Steps: {plan.total_steps:,} of {plan.batch_tokens:,} tokens, {config.train.optimizer} {trainer.rate:.2g}"
+    )
+    log.info(f"Ranks: {world.size} on {world.device.type}, attention {trainer.unroll.backend}")
+    if world.is_main and len(plan.train) / plan.steps_per_epoch < world.size // config.attention.ranks:
+        log.warning("A step has fewer samples than there are ranks: raise train.batch_tokens, or use attention=usp")
+
+
+def summarize(trainer: Trainer, folder: Path) -> None:
+    progress = trainer.progress
+    log.info(f"Trained {progress.step:,} steps on {progress.tokens:,} tokens in {progress.seconds:,.0f} s")
+    if progress.bad_samples or progress.skipped_steps:
+        log.info(f"Skipped as not finite: {len(progress.bad_samples)} sample(s), {progress.skipped_steps} step(s)")
+    if progress.accept_length is not None:
+        log.info(f"Held-out acceptance length: {progress.accept_length:.3f} ({trainer.config.eval.steps} draft tokens)")
+        if progress.best_accept_length > progress.accept_length:
+            log.info(f"The best was {progress.best_accept_length:.3f}, in {trainer.saver.folder(progress.best_step)}")
+    log.info("The draft is in %s. Serve it with:", folder)
+    log.info(serve_line(trainer.info.path, folder.resolve(), trainer.config.eval.steps))

@@ -1,0 +1,88 @@
+"""From a source's states to what a rank trains on, without making the host wait for the device."""
+
+import itertools
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from specdraft.draft.network import Draft
+from specdraft.ranks import World
+from specdraft.records import Features, Source
+from specdraft.training.plan import CALIBRATION_TOKENS, Plan
+
+OUTLIER_ROW = 8.0  # times a sample's median norm; a few such rows would otherwise set the scale of their channels
+QUIETEST_CHANNEL = 0.1  # of its layer's median channel
+
+
+class Later:
+    """A device tensor on its way to the host. Read a step later, it has arrived and the device has work queued."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.value = tensor.to("cpu", non_blocking=True)
+        self.arrived = torch.cuda.current_stream().record_event() if tensor.is_cuda else None
+
+    def get(self) -> Tensor:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return self.value
+
+
+@dataclass
+class Group:
+    """One rank's samples of a step."""
+
+    documents: dict[int, Features]  # by sample index
+    bad: list[int]  # left out for their non-finite states
+
+
+def screen(indices: list[int], documents: list[Features], checks: list[Later]) -> Group:
+    good = {
+        i: features for i, features, check in zip(indices, documents, checks, strict=True) if check.get().isfinite()
+    }
+    return Group(good, [index for index in indices if index not in good])
+
+
+def read_groups(source: Source, plan: Plan, done: int, world: World, sharing: int) -> Generator[Group, None, None]:
+    """The held-out and calibration samples, then each step after `done`, all from one pass of the source."""
+
+    def groups() -> Iterator[list[int]]:
+        yield plan.share(np.union1d(plan.held_out, plan.calibration), world)
+        yield from (plan.share(step.indices, world, sharing) for step in plan.steps(done))
+
+    waiting = None
+    for indices, documents in zip(groups(), source.read(groups()), strict=True):
+        # Checked while the group before it trains. A sum is not finite if any term is not.
+        checks = [Later(one.aux.sum(dtype=torch.float32) + one.final.sum(dtype=torch.float32)) for one in documents]
+        if waiting:
+            yield screen(*waiting)
+        waiting = indices, documents, checks
+    if waiting:
+        yield screen(*waiting)
+
+
+def on_host(features: Features) -> Features:
+    """A copy, which keeps none of the source's buffers alive."""
+    return Features(
+        **{key: None if value is None else value.to("cpu", copy=True) for key, value in vars(features).items()}
+    )
+
+
+@torch.no_grad()
+def calibrate(draft: Draft, documents: list[Features], world: World) -> Tensor:
+    """[3 * Ht]: the factor that brings each input channel of fc to a mean square of 1."""
+    inputs: list[Tensor] = []
+    sums = []
+    with draft.fc.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
+        for features in documents:
+            aux = features.aux[1:][-CALIBRATION_TOKENS:].to(draft.fc.weight)  # row 0 is huge in most models
+            norms = aux.norm(dim=1)
+            draft.project(aux[norms <= OUTLIER_ROW * norms.median()])
+            rows = inputs.pop().double()
+            sums.append((rows.square().sum(0).cpu().numpy(), len(rows)))
+    squares, counts = zip(*itertools.chain.from_iterable(world.gather(sums)), strict=True)
+    size = torch.from_numpy(np.sqrt(sum(squares) / max(sum(counts), 1))).view(len(draft.spec.aux_layers), -1)
+    size = size.maximum(QUIETEST_CHANNEL * size.median(dim=1, keepdim=True).values)
+    return torch.where(size > 0, 1 / size, 1).flatten().to(draft.fc.weight)

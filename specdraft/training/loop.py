@@ -1,0 +1,240 @@
+"""The training loop."""
+
+import logging
+import math
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from threading import Event
+from typing import Any, NamedTuple
+
+import torch
+
+from specdraft.config import Config
+from specdraft.draft.network import Draft
+from specdraft.draft.unroll import Sums, Unroll
+from specdraft.errors import require
+from specdraft.ranks import World
+from specdraft.records import Source, TargetEnds
+from specdraft.serving.acceptance import Counters
+from specdraft.serving.replay import replay
+from specdraft.training.checkpoints import Saver, draft_tensors, load_tensors, read_manifest
+from specdraft.training.feed import Group, Later, calibrate, on_host, read_groups
+from specdraft.training.layouts import Replicated, Sharded
+from specdraft.training.optimizer import Optimizer, default_rate, schedule
+from specdraft.training.plan import Plan
+from specdraft.training.tracker import Tracker
+
+log = logging.getLogger(__name__)
+SAVE_SECONDS = 600
+LAUNCHER = os.getppid()
+FEW_BAD_SAMPLES = 3  # never stop a run, whatever their share
+
+
+@dataclass
+class Progress:
+    """What a checkpoint holds beside tensors. It is the same on every rank, but for `seconds`."""
+
+    step: int = 0
+    tokens: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
+    bad_samples: list[int] = field(default_factory=list)
+    accept_length: float | None = None  # the latest
+    best_accept_length: float = 0.0
+    best_step: int = 0
+
+
+class Vote(NamedTuple):
+    """What the ranks tell each other after a step, between hosts."""
+
+    bad_samples: list[int]
+    waited: float
+    stop: bool
+    save: bool
+
+
+class Unread(NamedTuple):
+    """A step that may still be running on the device."""
+
+    line: dict[str, Any]
+    values: Later  # the sums, then the gradient norm
+
+
+@contextmanager
+def catching_signals() -> Iterator[Event]:
+    stop = Event()
+
+    def ask_to_stop(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait for the checkpoint
+
+    handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield stop
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def launcher_is_gone() -> bool:
+    """torchrun's workers outlive a SIGKILL of torchrun, and would hold run.dir against the next job."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != LAUNCHER
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: Config,
+        world: World,
+        source: Source,
+        plan: Plan,
+        draft: Draft,
+        ends: TargetEnds,
+        resumed: Path | None,
+    ) -> None:
+        self.config, self.world, self.info, self.plan, self.draft, self.ends = (
+            config,
+            world,
+            source.info,
+            plan,
+            draft,
+            ends,
+        )
+        self.progress = Progress(**read_manifest(resumed)["progress"]) if resumed else Progress()
+        self.unroll = Unroll(draft, ends, config.draft, config.attention, world)
+        train = config.train
+        width, warm = draft.spec.hidden_size, bool(config.draft.path)
+        self.rate = train.lr or default_rate(train.optimizer, width, plan.batch_tokens, warm)
+        # Replaying costs about a quarter of training on as many tokens, so this keeps it near 5% of the run.
+        affordable = math.ceil(5 * plan.lengths[plan.held_out].sum() / plan.batch_tokens)
+        self.eval_every = train.eval_every or max(20, affordable, min(1000, plan.total_steps // 20))
+
+        self.groups = read_groups(source, plan, self.progress.step, world, config.attention.ranks)
+        first = next(self.groups)
+        self.count_bad([index for bad in world.gather(first.bad) for index in bad])
+        self.held_out = [on_host(first.documents[i]) for i in plan.held_out.tolist() if i in first.documents]
+        aux_scale = draft.fc.weight.new_ones(draft.fc.in_features)
+        if not resumed:
+            documents = [first.documents[i] for i in plan.calibration.tolist() if i in first.documents]
+            require(sum(world.gather(len(documents))), "the target's states are not finite in the first samples")
+            if train.scale_aux:
+                aux_scale = calibrate(draft, documents, world)
+            if not warm:
+                draft.fc.weight.detach().mul_(aux_scale)
+
+        self.layout = (Sharded if train.state == "sharded" and world.size > 1 else Replicated)(draft, world)
+        self.optimizer = Optimizer(self.layout, train, aux_scale)
+        if resumed:
+            load_tensors(resumed, self.optimizer.tensors())
+        self.saver = Saver(Path(config.run.dir), train.keep, world, resumed)
+        self.unread: deque[Unread] = deque()
+
+    def run(self, tracker: Tracker | None) -> bool:
+        """Train to the end of the plan, or until a signal. Returns whether the end was reached."""
+        train, progress, plan = self.config.train, self.progress, self.plan
+        saved_at = time.monotonic()
+        with catching_signals() as stop, closing(self.groups), self.saver.thread:
+            for epoch, indices in plan.steps(progress.step):
+                start = time.perf_counter()
+                group = next(self.groups)
+                waited = time.perf_counter() - start
+                progress.step += 1
+                progress.samples += len(indices)
+                progress.tokens += int(plan.lengths[indices].sum())
+                line = self.learn(group, epoch)
+
+                overdue = train.save_every is None and time.monotonic() - saved_at > SAVE_SECONDS
+                votes = self.world.gather(Vote(group.bad, waited, stop.is_set() or launcher_is_gone(), overdue))
+                self.count_bad([index for vote in votes for index in vote.bad_samples])
+                last, stopping = progress.step == plan.total_steps, any(vote.stop for vote in votes)
+                evaluate = len(plan.held_out) > 0 and (last or progress.step % self.eval_every == 0)
+                save = last or stopping or any(vote.save for vote in votes)
+                save |= bool(train.save_every and progress.step % train.save_every == 0)
+                self.report(tracker, leave=1)
+                if evaluate or save:
+                    self.unread[0].values.get()  # the device's time belongs to this step
+                took = time.perf_counter() - start
+                progress.seconds += took
+                line |= {"tokens": progress.tokens, "seconds": progress.seconds}
+                line["data_wait"] = min(1.0, max(vote.waited for vote in votes) / took)
+                line["skipped_samples"] = len(progress.bad_samples)
+
+                if evaluate:
+                    line |= self.evaluate()
+                if evaluate or save:
+                    self.report(tracker, leave=0)
+                if save or progress.best_step == progress.step:
+                    if tracker:
+                        tracker.sync()
+                    self.save()
+                    saved_at = time.monotonic()
+                self.saver.wait(block=False)
+                if stopping:
+                    break
+            self.saver.wait()
+            self.world.barrier()  # rank 0 names the checkpoint last, and torchrun ends it when any rank exits
+        return progress.step == plan.total_steps
+
+    def learn(self, group: Group, epoch: int) -> dict[str, Any]:
+        """Queue one optimizer step. Returns its line of metrics, which `report` completes."""
+        seeds = [self.plan.thinning_seed(epoch, index) for index in group.documents]
+        sums, gradients = self.layout.reduce(lambda: self.unroll.gradients(list(group.documents.values()), seeds))
+        rate = self.rate * schedule(self.config.train, self.progress.step, self.plan.total_steps)
+        norm = self.optimizer.step(gradients, sums, rate)
+        line = {"step": self.progress.step, "epoch": epoch, "lr": rate}
+        self.unread.append(Unread(line, Later(torch.cat([sums.values, norm[None]]))))
+        return line
+
+    def report(self, tracker: Tracker | None, leave: int) -> None:
+        """Read the results of all but the last `leave` steps."""
+        progress = self.progress
+        while len(self.unread) > leave:
+            line, later = self.unread.popleft()
+            sums, norm = Sums(later.get()[:-1]), float(later.get()[-1])
+            skipped = not math.isfinite(norm)
+            progress.skipped_steps += skipped
+            progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped else 0
+            line |= sums.metrics() | {"grad_norm": norm, "skipped_steps": progress.skipped_steps}
+            if tracker:
+                tracker.record(line | {"loss": None} if skipped else line)
+                if skipped:
+                    tracker.warn(f"step {line['step']} was skipped: it has no finite loss or gradient")
+            require(
+                progress.skipped_in_a_row < min(self.config.train.max_skipped_steps, self.plan.total_steps),
+                f"{progress.skipped_in_a_row} steps in a row up to step {line['step']} had no finite loss or gradient "
+                "(train.max_skipped_steps). They changed no weight; try a lower train.lr in a new run.dir",
+            )
+
+    def count_bad(self, indices: list[int]) -> None:
+        progress, plan = self.progress, self.plan
+        if indices:
+            progress.bad_samples = sorted({*progress.bad_samples, *indices})
+            seen = min(progress.samples + len(plan.calibration), len(plan.train)) + len(plan.held_out)
+            require(
+                len(progress.bad_samples) <= max(FEW_BAD_SAMPLES, self.config.train.max_bad_share * seen),
+                f"the target's states are not finite for {len(progress.bad_samples)} samples, such as "
+                f"{progress.bad_samples[:5]} (train.max_bad_share); none was trained on. Check the target or the dump",
+            )
+
+    def evaluate(self) -> dict[str, Any]:
+        steps, progress = self.config.eval.steps, self.progress
+        with self.layout.gathered():
+            mine = sum((replay(self.unroll, self.ends, one, steps) for one in self.held_out), Counters.zero(steps))
+        counters = sum(self.world.gather(mine), Counters.zero(steps))
+        progress.accept_length = counters.accept_length
+        if counters.accept_length > progress.best_accept_length:
+            progress.best_accept_length, progress.best_step = counters.accept_length, progress.step
+        return {"accept_length": counters.accept_length, **asdict(counters)}
+
+    def save(self) -> None:
+        target = {"path": self.info.path, "identity": self.info.identity}
+        manifest = {"target": target, "spec": asdict(self.draft.spec), "progress": asdict(self.progress)}
+        self.saver.save(self.progress.step, draft_tensors(self.draft) | self.optimizer.tensors(), manifest)

@@ -1,0 +1,130 @@
+"""Muon and AdamW, with clipping and the skipping of non-finite steps decided on the device."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from specdraft.config.train import TrainConfig
+from specdraft.draft.unroll import Sums
+from specdraft.matmul import linear
+from specdraft.training.layouts import Replicated, local
+from specdraft.training.plan import deal
+
+FC, HEAD = "fc.weight", "lm_head.weight"
+MOMENTUM = 0.95
+NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
+ADAM_RMS = 0.2  # the size of a typical AdamW update, which Muon's is scaled to
+BASE_RATES = {"muon": 3e-3, "adamw": 1e-3}  # at a width of 576 and 768 tokens a step
+SMALLEST_BF16_MATRIX = 1 << 16  # below this bf16 saves nothing
+
+
+def default_rate(optimizer: str, width: int, batch_tokens: int, warm_start: bool) -> float:
+    # Less than the usual root of the batch, because larger batches come with longer runs.
+    rate = min(1e-2, BASE_RATES[optimizer] * (576 / width) * (batch_tokens / 768) ** 0.25)
+    return rate / 3 if warm_start else rate
+
+
+def schedule(config: TrainConfig, step: int, total: int) -> float:
+    """The share of the peak rate at `step`, which counts from 1."""
+    warmup = min(200, math.ceil(total / 20)) if config.warmup_steps is None else config.warmup_steps
+    if step <= warmup:
+        return step / warmup
+    left = (total - step + 1) / (total - warmup)
+    return {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}[config.schedule]
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """The matrix with its singular values moved close to 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T.contiguous()).T.contiguous()
+    x = matrix / torch.linalg.vector_norm(matrix).clamp(min=1e-12)
+    for a, b, c in NEWTON_SCHULZ:
+        gram = linear(x, x)
+        x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
+    return x
+
+
+def is_fast_at_bf16(device: torch.device) -> bool:
+    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
+
+
+class Optimizer:
+    """`aux_scale` [3 * Ht] is a change of variables: fc is `master * aux_scale`, and it is `master` that is trained.
+
+    That equals training on scaled aux states, while the draft always holds the weights that engines serve.
+    """
+
+    def __init__(self, layout: Replicated, config: TrainConfig, aux_scale: Tensor) -> None:
+        self.layout, self.config, self.world, self.aux_scale = layout, config, layout.world, aux_scale
+        self.weights = {name: weight for name, weight in layout.draft.named_parameters() if weight.requires_grad}
+        self.fc, self.weights[FC] = self.weights[FC], self.weights[FC].detach().clone()
+        local(self.weights[FC]).div_(aux_scale)
+
+        self.matrices = [name for name, weight in self.weights.items() if weight.ndim == 2 and name != HEAD]
+        self.muon = self.matrices if config.optimizer == "muon" else []
+        self.adam = [name for name in self.weights if name not in self.muon]
+        self.momentum = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
+        self.variance = {name: torch.zeros_like(self.weights[name]) for name in self.adam}
+        self.counts = {name: aux_scale.new_zeros(()) for name in self.adam}
+
+        sides = [sorted(self.weights[name].shape) for name in self.muon]
+        self.owners = deal([short * short * (2 * long + short) for short, long in sides], self.world.size)
+        large = self.fc.numel() >= SMALLEST_BF16_MATRIX
+        fast = all(self.world.gather(is_fast_at_bf16(self.world.device)))
+        self.dtype = torch.bfloat16 if large and fast else torch.float32
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state itself, to save or to load into."""
+        kinds = {"momentum": self.momentum, "variance": self.variance, "count": self.counts}
+        state = {f"{kind}.{name}": value for kind, values in kinds.items() for name, value in values.items()}
+        return state | {"aux_scale": self.aux_scale, "fc_master": self.weights[FC]}
+
+    @torch.no_grad()
+    def step(self, gradients: dict[str, Tensor], sums: Sums, rate: float) -> Tensor:
+        """Uses up the gradients of the summed loss. Returns the mean loss's gradient norm.
+
+        Where that is not finite nothing changes, and the host learns of it only by reading the norm.
+        """
+        gradients[FC].mul_(self.aux_scale)
+        squares = torch.stack([torch.linalg.vector_norm(gradients[name]) for name in self.weights]).square().sum()
+        norm = self.layout.total(squares).sqrt() / sums.anchors + 0 * sums.values.sum()  # NaN if the loss is
+        go = norm.isfinite().float()
+        factor = go * (self.config.clip / norm).clamp(max=1) / sums.anchors
+        for gradient in gradients.values():
+            gradient.mul_(factor).nan_to_num_(0, 0, 0)
+        if self.config.weight_decay:
+            shrink = 1 - go * (rate * self.config.weight_decay)
+            for name in self.matrices:
+                local(self.weights[name]).mul_(shrink)
+        self.step_muon(gradients, go, rate)
+        self.step_adam(gradients, go, rate * BASE_RATES["adamw"] / BASE_RATES[self.config.optimizer])
+        torch.mul(local(self.weights[FC]), self.aux_scale, out=local(self.fc))
+        return norm
+
+    def step_muon(self, gradients: dict[str, Tensor], go: Tensor, rate: float) -> None:
+        updates = []
+        for name in self.muon:
+            momentum = local(self.momentum[name]).lerp_(gradients[name], go * (1 - MOMENTUM))
+            nesterov = gradients[name].lerp_(momentum, MOMENTUM).to(self.dtype).contiguous()
+            updates.append(self.layout.whole(nesterov, self.weights[name].shape))
+        # Nearly all of the step's cost is here, so each matrix is worked on by one rank and sent to the others.
+        for i, owner in enumerate(self.owners):
+            if owner == self.world.rank:
+                updates[i] = orthogonalize(updates[i])
+        for name, update, owner in zip(self.muon, updates, self.owners, strict=True):
+            if self.world.size > 1:
+                dist.broadcast(update, owner)
+            size = rate * ADAM_RMS * math.sqrt(max(update.shape))
+            local(self.weights[name]).addcmul_(self.layout.rows(update), go, value=-size)
+
+    def step_adam(self, gradients: dict[str, Tensor], go: Tensor, rate: float) -> None:
+        names = [name for name in self.adam if gradients[name].numel()]  # a short tensor leaves some ranks no rows
+        weights, grads, momenta, variances, counts = (
+            [local(values[name]).contiguous() for name in names]
+            for values in (self.weights, gradients, self.momentum, self.variance, self.counts)
+        )
+        settings = {"beta1": 0.9, "beta2": 0.95, "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+        adamw(weights, grads, momenta, variances, [], counts, fused=True, found_inf=1 - go, lr=rate, **settings)  # type: ignore[arg-type]

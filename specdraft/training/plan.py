@@ -1,0 +1,88 @@
+"""Which samples each step trains on. The plan follows from the data and the seed, so a step number is a cursor."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from specdraft.config.train import TrainConfig
+from specdraft.errors import require
+from specdraft.ranks import World
+from specdraft.records import Samples
+
+FEWEST_TO_HOLD_OUT = 10  # samples
+HELD_OUT_SHARE = 0.05
+CALIBRATION_TOKENS, CALIBRATION_SAMPLES = 4096, 4  # at least
+CONTEXT_COST = 0.125  # of any token, against unrolling a supervised one
+
+
+class Step(NamedTuple):
+    epoch: int
+    indices: np.ndarray
+
+
+class Plan:
+    def __init__(self, samples: Samples, config: TrainConfig, seed: int) -> None:
+        self.seed = seed % 2**64
+        self.lengths, self.supervised = samples.lengths.astype(np.int64), samples.supervised.astype(np.int64)
+        order = np.random.default_rng(self.seed).permutation(np.flatnonzero(self.supervised))
+        require(len(order), "no sample has a supervised token, so there is nothing to train on")
+
+        most = max(1, int(HELD_OUT_SHARE * len(order))) if len(order) >= FEWEST_TO_HOLD_OUT else 0
+        short = order[self.lengths[order] <= config.held_out_tokens][:most]
+        self.held_out = short[self.lengths[short].cumsum() <= config.held_out_tokens]
+        self.train = np.setdiff1d(order, self.held_out)
+        # From the head of the same order, so that it mostly shares the states of the held-out samples.
+        enough = int(self.lengths[order].cumsum().searchsorted(CALIBRATION_TOKENS)) + 1
+        self.calibration = order[: max(enough, CALIBRATION_SAMPLES)]
+
+        self.tokens = int(self.lengths[self.train].sum())  # of one epoch
+        # Steps and their size both grow as the root of the data: 768 tokens for 150k, 45k for 500M.
+        self.batch_tokens = config.batch_tokens or 64 * math.ceil(2 * math.sqrt(self.tokens) / 64)
+        self.steps_per_epoch = sum(1 for _ in self.epoch(0))
+        if config.max_steps and not config.epochs:
+            self.total_steps = config.max_steps
+        else:
+            steps = itertools.chain.from_iterable(map(self.epoch, range(config.epochs or 1)))
+            self.total_steps = sum(1 for _ in itertools.islice(steps, config.max_steps))
+        by_steps = math.ceil(self.total_steps / self.steps_per_epoch)
+        self.epochs = by_steps if self.total_steps == config.max_steps else config.epochs or 1
+
+    def epoch(self, epoch: int) -> Iterator[Step]:
+        """Whole samples up to `batch_tokens` a step; a longer sample is a step of its own."""
+        order = np.random.default_rng([self.seed, 1 + epoch]).permutation(self.train)
+        starts = np.concatenate([[0], self.lengths[order].cumsum()])
+        first = 0
+        while first < len(order):
+            last = max(first + 1, int(starts.searchsorted(starts[first] + self.batch_tokens, "right")) - 1)
+            yield Step(epoch, order[first:last])
+            first = last
+
+    def steps(self, done: int = 0) -> Iterator[Step]:
+        return itertools.islice(
+            itertools.chain.from_iterable(map(self.epoch, itertools.count())), done, self.total_steps
+        )
+
+    def thinning_seed(self, epoch: int, index: int) -> int:
+        return int(np.random.SeedSequence([self.seed, epoch, index]).generate_state(1)[0])
+
+    def share(self, indices: np.ndarray, world: World, sharing: int = 1) -> list[int]:
+        """This rank's samples. Runs of `sharing` ranks pool their work, so the runs are balanced first."""
+        mine = indices.tolist()
+        for hands, hand in ((world.size // sharing, world.rank // sharing), (sharing, world.rank % sharing)):
+            costs = self.supervised[mine] + CONTEXT_COST * self.lengths[mine]
+            mine = [index for index, owner in zip(mine, deal(costs.tolist(), hands), strict=True) if owner == hand]
+        return mine
+
+
+def deal(costs: Sequence[float], hands: int) -> list[int]:
+    """An owner for each job: the dearest first, each to the hand that has least."""
+    loads = [(0.0, hand) for hand in range(hands)]
+    owners = [0] * len(costs)
+    for job in sorted(range(len(costs)), key=lambda job: -costs[job]):
+        load, owners[job] = loads[0]
+        heapq.heapreplace(loads, (load + costs[job], owners[job]))
+    return owners

@@ -1,0 +1,113 @@
+"""metrics.jsonl, the progress bar and wandb. Rank 0 alone has a tracker."""
+
+import importlib.util
+import json
+import logging
+import math
+import os
+import re
+import sys
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from specdraft.errors import UserError, require
+
+log = logging.getLogger(__name__)
+LOW_AGREEMENT = 0.7
+AGREEMENT_STEPS = 20
+
+
+def require_wandb() -> None:
+    require(importlib.util.find_spec("wandb"), "train.wandb_project needs wandb: pip install 'specdraft[wandb]'")
+
+
+def finite_or_null(value: Any) -> Any:
+    if isinstance(value, list):
+        return [finite_or_null(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def cut_after(path: Path, step: int) -> None:
+    """Drop the lines that a resumed run will write again, and a line that a kill cut short."""
+    with path.open("a+b") as file:
+        file.seek(0)
+        kept = 0
+        for line in file:
+            number = re.match(rb'\{"step": (\d+),.*\}\s*\n', line)
+            if not number or int(number[1]) > step:
+                break
+            kept += len(line)
+        file.truncate(kept)
+
+
+class Tracker:
+    def __init__(self, run_dir: Path, done: int, total: int) -> None:
+        self.run_dir = run_dir
+        cut_after(run_dir / "metrics.jsonl", done)
+        self.file = (run_dir / "metrics.jsonl").open("a", encoding="utf-8", buffering=1)
+        refresh = 0.2 if sys.stderr.isatty() else 30  # seconds; a log file keeps every redraw
+        self.bar = tqdm(total=total, initial=done, unit="step", mininterval=refresh, maxinterval=60, smoothing=0.02)
+        self.recent: deque[dict[str, Any]] = deque(maxlen=AGREEMENT_STEPS)
+        self.postfix: dict[str, str] = {}
+        self.wandb: Any = None
+        self.judged = False
+
+    def start_wandb(self, project: str, run_id: str, settings: dict[str, Any]) -> None:
+        import wandb
+
+        try:
+            name = self.run_dir.resolve().name
+            self.wandb = wandb.init(
+                project=project, name=name, id=run_id, resume="allow", dir=self.run_dir, config=settings
+            )
+        except wandb.Error as error:
+            raise UserError(f"wandb did not start: {error}") from None
+        self.wandb.define_metric("*", step_metric="step")  # wandb's own step refuses to go back after a resume
+
+    def record(self, line: dict[str, Any]) -> None:
+        line = {key: finite_or_null(value) for key, value in line.items()}
+        self.file.write(json.dumps(line) + "\n")
+        if self.wandb:
+            flat = {key: value for key, value in line.items() if not isinstance(value, list)}
+            lists = {key: value for key, value in line.items() if isinstance(value, list)}
+            self.wandb.log(flat | {f"{key}/{i}": item for key, value in lists.items() for i, item in enumerate(value)})
+        if line["loss"] is not None:
+            self.recent.append(line)
+            self.postfix["loss"] = f"{line['loss']:.3f}"
+        first = self.recent[0] if self.recent else line
+        if line["seconds"] > first["seconds"]:
+            self.postfix["tokens/s"] = (
+                f"{(line['tokens'] - first['tokens']) / (line['seconds'] - first['seconds']):.0f}"
+            )
+        if "accept_length" in line:
+            self.postfix["accept"] = f"{line['accept_length']:.3f}"
+        self.bar.set_postfix(self.postfix, refresh=False)
+        self.bar.update()
+        if self.recent and not self.judged and (len(self.recent) == AGREEMENT_STEPS or line["step"] == self.bar.total):
+            self.judge_agreement()
+
+    def judge_agreement(self) -> None:
+        self.judged = True
+        agreement = sum(line["target_agreement"] for line in self.recent) / len(self.recent)
+        if agreement < LOW_AGREEMENT:
+            self.warn(
+                f"the target's top token equals the data at only {agreement:.0%} of the supervised positions "
+                "(target_agreement). A draft does better on the target's own replies: see `specdraft generate`"
+            )
+
+    def warn(self, message: str) -> None:
+        with tqdm.external_write_mode():
+            log.warning(message)
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that no step that it covers can be missing after a crash."""
+        os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        self.bar.close()
+        self.file.close()
+        if self.wandb:
+            self.wandb.finish()

@@ -1,0 +1,162 @@
+"""The plan, the optimizer and the calibration, each against a plain form."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import relative_error
+
+from specdraft.config.train import TrainConfig
+from specdraft.draft.network import Draft
+from specdraft.draft.spec import DraftSpec
+from specdraft.draft.sums import Sums
+from specdraft.errors import UserError
+from specdraft.ranks import World
+from specdraft.records import Features, TargetEnds
+from specdraft.training.feed import calibrate
+from specdraft.training.layouts import Replicated
+from specdraft.training.optimizer import Optimizer, default_rate, orthogonalize, schedule
+from specdraft.training.plan import Plan
+from specdraft.training.tracker import cut_after
+
+
+class Counts:
+    def __init__(self, rows, seed):
+        rng = np.random.default_rng(seed)
+        self.lengths = rng.integers(2, 300, rows).astype(np.int32)
+        self.supervised = rng.integers(1, self.lengths) * (np.arange(rows) % 7 != 6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_epoch_trains_every_sample_once_on_any_ranks(seed):
+    rng = np.random.default_rng(seed)
+    samples, bound = Counts(int(rng.integers(1, 400)), seed), int(rng.integers(0, 1500))
+    plan = Plan(samples, TrainConfig(epochs=2, batch_tokens=int(rng.integers(1, 3000)), held_out_tokens=bound), -seed)
+    steps = list(plan.steps())
+    assert len(steps) == plan.total_steps and samples.lengths[plan.held_out].sum() <= bound
+    for epoch in range(2):
+        trained = [index for step in steps if step.epoch == epoch for index in step.indices]
+        assert sorted([*trained, *plan.held_out]) == np.flatnonzero(samples.supervised).tolist()
+    assert all(len(step.indices) == 1 or samples.lengths[step.indices].sum() <= plan.batch_tokens for step in steps)
+    done = int(rng.integers(len(steps)))
+    assert [step.indices.tolist() for step in plan.steps(done)] == [step.indices.tolist() for step in steps[done:]]
+    for size, sharing in ((3, 1), (4, 2)):
+        shares = [plan.share(steps[0].indices, World(rank, size), sharing) for rank in range(size)]
+        assert sorted(sum(shares, [])) == sorted(steps[0].indices)
+
+
+def test_ranks_get_equal_supervised_tokens():
+    samples = Counts(200, 0)
+    plan = Plan(samples, TrainConfig(batch_tokens=12000), 0)
+    loads = [samples.supervised[plan.share(next(plan.steps()).indices, World(rank, 4))].sum() for rank in range(4)]
+    assert max(loads) < 1.1 * min(loads)
+    pair = np.array([0, 1])
+    assert [len(plan.share(pair, World(rank, 4), 2)) for rank in range(4)] == [1, 0, 1, 0]
+
+
+def test_length_of_a_run():
+    def plan(**keys):
+        return Plan(Counts(5, 0), TrainConfig(batch_tokens=1, **keys), 0)
+
+    assert len(plan().held_out) == 0
+    assert (plan().total_steps, plan(epochs=3).total_steps, plan(epochs=2, max_steps=99).total_steps) == (5, 15, 10)
+    assert (plan(max_steps=12).total_steps, plan(max_steps=12).epochs, plan(epochs=9, max_steps=4).epochs) == (12, 3, 1)
+    nothing = Counts(5, 0)
+    nothing.supervised *= 0
+    with pytest.raises(UserError, match="nothing to train on"):
+        Plan(nothing, TrainConfig(), 0)
+
+
+def test_rates():
+    def rates(kind):
+        return [schedule(TrainConfig(warmup_steps=2, schedule=kind), step, 6) for step in range(1, 7)]
+
+    assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25] and rates("constant") == [0.5, 1, 1, 1, 1, 1]
+    assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
+    assert schedule(TrainConfig(), 1, 1) == 1
+    assert default_rate("muon", 4096, 768, False) < default_rate("muon", 4096, 32768, False) < 3e-3
+
+
+@pytest.mark.parametrize("shape", [(48, 96), (96, 48), (64, 64)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_orthogonalize_keeps_the_singular_vectors(shape, dtype):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    tolerance = 1e-4 if dtype == torch.float32 else 0.1
+    assert relative_error(orthogonalize(matrix.to(dtype)), left * values @ right) < tolerance
+    assert not orthogonalize(torch.zeros(shape, dtype=dtype)).any()
+
+
+def small_draft(**options):
+    spec = DraftSpec(
+        16, 16, 40, 4, 2, 4, 30, 20, (1, 2, 3), {"rope_type": "default", "rope_theta": 1e4}, 64, 1e-6, **options
+    )
+    torch.manual_seed(0)
+    ends = TargetEnds(torch.randn(30, 16), torch.rand(16) + 0.5, torch.randn(30, 16))
+    draft = Draft(spec, ends.embedding, torch.arange(20))
+    draft.initialize(ends, 0)
+    return draft
+
+
+def sums_of(anchors):
+    return Sums(torch.full_like(Sums.zero(1, torch.device("cpu")).values, anchors))
+
+
+@pytest.mark.parametrize("kind, tolerance", [("adamw", 1e-5), ("muon", 0.05)])  # torch's Muon rounds to bf16
+def test_optimizer_equals_torch_on_scaled_inputs(kind, tolerance):
+    draft, scale, rate = small_draft(), torch.rand(48) * 3 + 0.01, 1e-2
+    plain = copy.deepcopy(draft)
+    draft.fc.weight.data *= scale
+    before = copy.deepcopy(draft.state_dict())
+    ours = Optimizer(Replicated(draft, World()), TrainConfig(optimizer=kind, clip=2.0), scale)
+    matrices = [weight for name, weight in plain.named_parameters() if weight.ndim == 2 and "head" not in name]
+    rest = [weight for name, weight in plain.named_parameters() if weight.ndim == 1 or "head" in name]
+    theirs = [
+        torch.optim.AdamW(matrices, rate, (0.9, 0.95), weight_decay=0.1)
+        if kind == "adamw"
+        else torch.optim.Muon(matrices, rate, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(rest, rate if kind == "adamw" else rate / 3, (0.9, 0.95), weight_decay=0),
+    ]
+    for size in (1, 0.01, math.inf, 3, 0.02):
+        gradients = {name: size * torch.randn_like(weight) for name, weight in plain.named_parameters()}
+        for name, weight in plain.named_parameters():
+            weight.grad = gradients[name] * (scale if name == "fc.weight" else 1) / 7
+        state = copy.deepcopy(ours.tensors() | draft.state_dict())
+        norm = ours.step(gradients, sums_of(7), rate)
+        if size == math.inf:
+            assert not norm.isfinite()
+            assert all(torch.equal(state[name], now) for name, now in (ours.tensors() | draft.state_dict()).items())
+            continue
+        assert relative_error(norm, torch.nn.utils.clip_grad_norm_(plain.parameters(), 2.0)) < 1e-5
+        for optimizer in theirs:
+            optimizer.step()
+    plain.fc.weight.data *= scale
+    for name, expected in plain.state_dict().items():
+        assert relative_error(draft.state_dict()[name] - before[name], expected - before[name]) < tolerance, name
+
+
+@pytest.mark.parametrize("options", [{}, {"fc_norm": True}])
+def test_calibration_ignores_huge_rows_and_dead_channels(options):
+    draft, sizes = small_draft(**options), torch.rand(48) * 5 + 2
+    sizes[7] = 0
+    clean = torch.randn(3000, 48) * sizes
+    aux = clean.clone()
+    aux[0], aux[9, 3] = 25_900, 20_000
+    scale = calibrate(draft, [Features(torch.zeros(3000), torch.ones(3000), aux, aux[:, :16])], World())
+    if options:
+        clean = torch.nn.functional.rms_norm(clean.view(-1, 3, 16), (16,)).flatten(1)
+    assert (clean * scale).square().mean(0)[sizes > 0].tolist() == pytest.approx([1] * 47, abs=0.01)
+    assert scale[7] < 20 * scale.median()
+
+
+def test_metrics_are_cut_at_the_checkpoint_or_a_broken_line(tmp_path):
+    path, lines = tmp_path / "metrics.jsonl", [f'{{"step": {step}, "loss": 1}}\n' for step in (1, 2, 3)]
+    for step, kept in ((2, 2), (9, 3), (0, 0)):
+        path.write_text("".join(lines) + '{"step": 4, "lo')
+        cut_after(path, step)
+        assert path.read_text() == "".join(lines[:kept])
