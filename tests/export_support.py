@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from specdraft.config.draft import DraftConfig
+from specdraft.config.target import TargetConfig
 from specdraft.draft.network import Draft
 from specdraft.draft.spec import derive_spec
 from specdraft.records import TargetEnds, TargetInfo
+from specdraft.target.ends import load_ends
+from specdraft.target.info import read_info
 
 
 def made_up_target(streams=1, **config):
@@ -18,6 +21,11 @@ def made_up_target(streams=1, **config):
     info = TargetInfo("org/target", "abc", sizes | config, 8, 32, 100, (2, 4, 5), streams)
     torch.manual_seed(0)
     return info, TargetEnds(torch.randn(100, 32), torch.rand(32) + 0.5, torch.randn(100, 32))
+
+
+def open_target(path):
+    config = TargetConfig(path=str(path))
+    return read_info(config), load_ends(config, torch.device("cpu"))
 
 
 def random_draft(info, ends, vocab_size=40, layers=None, seed=0, **options):

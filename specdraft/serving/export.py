@@ -4,20 +4,36 @@ import json
 import textwrap
 from pathlib import Path
 
+from specdraft.config import Config
 from specdraft.draft.network import Draft
 from specdraft.draft.spec import DraftSpec
 from specdraft.errors import require
 from specdraft.records import TargetEnds, TargetInfo
-from specdraft.serving.folder import engine_line, load_draft
+from specdraft.serving.folder import engine_line, load_draft, require_finite
 from specdraft.serving.folder_config import OPTIONS, ids_for_sglang
+from specdraft.training.checkpoints import is_checkpoint, read_draft
 
 # The other kinds change their frequencies with the length, and each engine does so by a rule of its own.
 STEADY_ROPE = ("default", "linear", "llama3", "yarn")
 
 
+def chosen_draft(config: Config) -> str | Path:
+    """draft.path, else the draft that the run left, else the run itself."""
+    finished = Path(config.run.dir, "draft")
+    found = config.draft.path or finished.is_dir() or is_checkpoint(config.run.dir)
+    require(found, f"set draft.path: run.dir ({config.run.dir}) holds no draft and no checkpoint")
+    return config.draft.path or (finished if finished.is_dir() else Path(config.run.dir))
+
+
 def open_draft(path: str | Path, info: TargetInfo, ends: TargetEnds, any_target: bool = False) -> Draft:
-    """A draft folder, a hub name, a checkpoint, or a run.dir."""
-    return load_draft(path, info, ends, any_target)
+    """From a draft folder, a hub name, a checkpoint, or a run.dir (its newest checkpoint)."""
+    if not is_checkpoint(path):
+        return load_draft(path, info, ends, any_target)
+    draft = read_draft(path, ends, None if any_target else info)
+    fits = draft.spec.vocab_size == info.vocab_size and draft.spec.aux_layers[-1] < info.num_layers
+    require(fits, f"{path} was trained for a target with other sizes than {info.path}")
+    require_finite(draft.state_dict())
+    return draft
 
 
 def require_servable(spec: DraftSpec, info: TargetInfo, engine: str, own_embedding: bool = False) -> None:

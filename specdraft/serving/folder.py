@@ -182,6 +182,7 @@ def save_draft(
     occupied = old or (folder / WEIGHTS).exists()
     require("specdraft" in old or not occupied, f"{folder} holds a model that specdraft did not write")
     config = build_config(draft.spec, info, engine, steps)
+    with_embedding |= engine == "speculators"  # its own loader leaves a missing one uninitialised
     tensors = engine_tensors(draft, streams_in(engine, info), with_embedding, dtype)
     if engine == "speculators":
         tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
