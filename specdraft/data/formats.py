@@ -22,6 +22,9 @@ MAX_ROW = 1 << 27  # characters; room for embedded images
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 GAP = re.compile(r"[\s,\ufeff]*")
+NOT_LINES = re.compile(
+    r'[\[{]+$|\[\s*\{\s*"(?!role"|from"|content"|value")'
+)  # opens an array of rows or an indented row
 JSON = json.JSONDecoder(strict=False)  # people paste tabs into strings
 
 
@@ -84,7 +87,7 @@ def json_lines(path: Path, file: TextIO) -> Rows:
     for number, line in enumerate(lines_of(path, file), 1):
         if not (text := line.strip().strip("\ufeff,\x1a")):  # joined files have byte-order marks in the middle
             continue
-        if not started and text in ("[", "{", "[{"):
+        if not started and NOT_LINES.match(text):
             yield from json_values(path, file, line, number)
             return
         started = True

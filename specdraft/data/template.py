@@ -173,34 +173,40 @@ class Template:
         prompt = prompt or self.render(before, tools, prompt=True)
         if "token_ids" in message:
             return prompt, message["token_ids"]
-        text, start = self.render([*before, message], tools), len(prompt)
-        if not text.startswith(prompt):
-            # The prompt holds something that the history does not, such as a closed or an open reasoning block.
-            message = {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
-            text = self.render([*before, message], tools)
-            marked = self.render([*before, self.adapt({"role": "assistant", "content": MARK})], tools)
-            lead, _, closing = marked.rpartition(MARK)
-            if not lead or not text.startswith(lead):
-                raise Unusable("the template's reply does not continue its prompt")
-            start, opened = len(lead), prompt.removeprefix(lead)
-            if opened and isinstance(message["content"], str) and message["content"].startswith(opened):
-                text = lead + message["content"].removeprefix(opened) + closing
-        if end := self.stop_after(text, start, len(text), message):
-            return prompt, text[start:end]
-        return prompt, text[start:] + self.next_marker(message, messages[turn + 1 : turn + 2])
+        text = self.render([*before, message], tools)
+        reply = text[len(prompt) :] if text.startswith(prompt) else self.reply_alone(message)
+        if end := self.stop_after(reply, 0, len(reply), message):
+            return prompt, reply[:end]
+        role = messages[turn + 1]["role"] if turn + 1 < len(messages) else "tool" if "tool_calls" in message else "user"
+        return prompt, reply + self.markers["tool" if role == "tool" else "user"]
+
+    def reply_alone(self, message: Message) -> str:
+        """The text of a reply whose presence changes how its own prompt is rendered."""
+        question = self.adapt({"role": "user", "content": "?"})
+        prompt, text = self.render([question], prompt=True), self.render([question, message])
+        if text.startswith(prompt):
+            return text[len(prompt) :]
+        # The prompt ends in something that a finished turn lacks, such as a closed or an open reasoning block.
+        marked = self.render([question, self.adapt({"role": "assistant", "content": MARK})])
+        lead, _, closing = marked.rpartition(MARK)
+        opened, content = prompt.removeprefix(lead), message["content"]
+        if opened and isinstance(content, str) and content.startswith(opened) and "tool_calls" not in message:
+            return content.removeprefix(opened) + closing
+        text = self.render(
+            [question, {key: message[key] for key in message.keys() - {"reasoning_content", "thinking"}}]
+        )
+        if not lead or not text.startswith(lead):
+            raise Unusable("the template's reply does not continue its prompt")
+        return text[len(lead) :]
 
     def stop_after(self, text: str, start: int, limit: int, message: Message) -> int | None:
         """Where the first stop token ends that the message does not quote."""
         ends = [match.end() for match in self.stops.finditer(text, start, limit)]
         return next(iter(ends[count_quoted(self.stops, message) :]), None)
 
-    def next_marker(self, message: Message, following: list[Message]) -> str:
-        """Where a template does not close a reply, the target stops by opening the next turn."""
-        role = following[0]["role"] if following else "tool" if "tool_calls" in message else "user"
-        return self.markers["tool" if role == "tool" else "user"]
-
     @cached_property
     def markers(self) -> dict[str, str]:
+        """Where a template does not close a reply, the target stops by opening the user's or the tool's turn."""
         markers = {}
         call = {"type": "function", "function": {"name": "f", "arguments": {}}}
         for role, fields in ("user", {}), ("tool", {"tool_calls": [call]}):
