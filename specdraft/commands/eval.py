@@ -1,0 +1,143 @@
+"""`specdraft eval`: the acceptance of one draft or several, as an engine would count it."""
+
+import json
+import logging
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from specdraft.config import Config
+from specdraft.data.chat import Chat, load_chat
+from specdraft.draft.network import Draft
+from specdraft.dumps.sources import open_source
+from specdraft.errors import require
+from specdraft.files import replacing, write_json
+from specdraft.ranks import World, join_world
+from specdraft.records import TargetEnds, TargetInfo
+from specdraft.serving import report, statistics
+from specdraft.serving.engine import Engine
+from specdraft.serving.evaluation import Scores, decode_all, replay_all, time_drafts
+from specdraft.serving.export import open_draft
+from specdraft.serving.folder import serve_line
+from specdraft.serving.prompts import prompt_data, read_questions
+from specdraft.serving.verifiers import Parallel, choose_verifier
+from specdraft.target.ends import load_ends
+from specdraft.target.info import read_info
+from specdraft.target.live import choose_mode
+from specdraft.target.resident import load_model
+from specdraft.training.checkpoints import is_checkpoint
+
+log = logging.getLogger(__name__)
+FORMAT_VERSION = 1
+
+
+def decode_live(
+    config: Config, world: World, drafts: list[Draft], chat: Chat, info: TargetInfo, ends: TargetEnds
+) -> tuple[Scores, list[dict[str, Any]]]:
+    questions = read_questions(config)
+    model = load_model(config.target, world.device)
+    layers = sorted({layer for draft in drafts for layer in draft.spec.aux_layers})
+    verifier = choose_verifier(model, replace(info, aux_layers=tuple(layers)), ends)
+    drafts = [draft.to(model.dtype) for draft in drafts]
+    scores = decode_all(verifier, drafts, questions, chat, config, world)
+    if not isinstance(verifier, Parallel):
+        log.info("This kind of target verifies token by token, so no speed-up is measured.")
+        return scores, []
+    timed = report.spread(questions, config.eval.timed_prompts if world.is_main else 0)
+    return scores, time_drafts(verifier, drafts, [chat.prompt(q.messages, q.tools) for q in timed], chat, config)
+
+
+def replay_stored(config: Config, world: World, drafts: list[Draft], chat: Chat, ends: TargetEnds) -> Scores:
+    settings, layers = config.eval, drafts[0].spec.aux_layers
+    require(settings.temperature == 0 and settings.tree_width == 1, "replay scores greedy chains; use eval.mode=live")
+    require(replayed(config), "replay needs replies: set dump.path, or eval.prompts to conversations with answers")
+    data = prompt_data(config) if settings.prompts and not config.dump.path else config.data
+    source = open_source(replace(config, data=data, target=replace(config.target, aux_layers=list(layers))), world, 1)
+    for draft in drafts:
+        wanted, stored = draft.spec.aux_layers, source.info.aux_layers
+        require(wanted == stored, f"a draft reads layers {wanted}, and the replayed states are those of {stored}")
+    log.info("Replaying %s. It should hold nothing that the draft was trained on.", replayed(config))
+    return replay_all(source, drafts, ends, chat.stop_ids, config, world)
+
+
+def replayed(config: Config) -> Any:
+    return config.dump.path or config.eval.prompts or config.data.path
+
+
+def describe(
+    config: Config, info: TargetInfo, drafts: list[Draft], scores: Scores, speeds: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    steps, columns = config.eval.steps, []
+    for index, (draft, replies) in enumerate(zip(drafts, scores.replies, strict=True)):
+        column = statistics.summarize(replies, steps)
+        speed = column["speed"] = speeds[index] if speeds else None
+        column["difference"] = statistics.difference(replies, scores.replies[0], steps) if index else None
+        cost = statistics.cost_by_size(draft.spec, info.num_layers)
+        cost = max((speed["round_cost"] - 1) / steps, 0) if speed else cost
+        rates = column["conditional_rate_per_position"]
+        column["recommended"] = statistics.recommend(rates, cost) if config.eval.tree_width == 1 else None
+        columns.append(column)
+    return columns
+
+
+def save(result: dict[str, Any], scores: Scores, chat: Chat, folder: Path) -> None:
+    write_json(folder / "eval.json", result)
+    with replacing(folder / "eval_replies.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+        for reply in scores.replies[0]:
+            tokens = reply.tokens[: reply.length]
+            line = {"row": reply.row, "text": chat.tokenizer.decode(tokens), "token_ids": tokens}
+            file.write(json.dumps(line | {"accepted": [one.accepted for one in reply.rounds]}) + "\n")
+    draft = Path(result["draft"])
+    metrics = (draft.parent if draft.name == "draft" else draft) / "metrics.jsonl"
+    with replacing(folder / "eval.html") as scratch:
+        scratch.write_text(report.html_report(result, scores.replies[0], chat.tokenizer, metrics), encoding="utf-8")
+
+
+def run(config: Config) -> None:
+    settings, folder = config.eval, Path(config.run.dir)
+    paths = [config.draft.path or str(folder / "draft"), *settings.compare]
+    require(config.draft.path or Path(paths[0]).is_dir(), f"no draft at {paths[0]}; train one, or set draft.path")
+    with join_world() as world:
+        engine = Engine(settings) if settings.server and world.is_main else None
+        info, ends, chat = read_info(config.target), load_ends(config.target, world.device), load_chat(config)
+        drafts = [open_draft(path, info, ends) for path in paths]
+        narrowest = min(draft.spec.draft_vocab_size for draft in drafts)
+        require(settings.tree_width <= narrowest, f"eval.tree_width exceeds the draft's {narrowest} tokens")
+        streamed = settings.mode != "replay" and choose_mode(config.target, world) == "stream"
+        require(not streamed or settings.mode == "auto", "a streamed target cannot decode; use eval.mode=replay")
+        live = settings.mode != "replay" and not streamed
+        if live:
+            scores, speeds = decode_live(config, world, drafts, chat, info, ends)
+        else:
+            scores, speeds = replay_stored(config, world, drafts, chat, ends), []
+    if not world.is_main:
+        return
+    replies = scores.replies[0]
+    require(any(reply.rounds for reply in replies), "no reply is longer than one token, so nothing was drafted")
+    if scores.skipped:
+        log.warning("Skipped %d samples with non-finite states.", scores.skipped)
+    columns = describe(config, info, drafts, scores, speeds)
+    first, *compared = [{"draft": path} | column for path, column in zip(paths, columns, strict=True)]
+    estimated = sum(not all(one.exact for one in same) for same in zip(*scores.replies, strict=True))
+    result = first | {
+        "compared": compared,
+        "engine": None,
+        "mode": "live" if live else "replay",
+        "estimate": estimated > 0,
+        "estimated_replies": estimated,
+        "target_agreement": None if live else scores.agreeing / scores.supervised,
+        "skipped_samples": scores.skipped,
+        "target": info.path,
+        "prompts": (settings.prompts or "the project's own prompts") if live else replayed(config),
+        "settings": asdict(replace(settings, server=None)) | {"seed": config.seed},  # an address may hold a password
+        "version": FORMAT_VERSION,
+    }
+    save(result, scores, chat, folder)
+    if engine:  # afterwards, so that a failing server costs nothing that we measured
+        result["engine"] = engine.measure(replies, chat.stop_ids, config.seed)
+        save(result, scores, chat, folder)
+    log.info("%s\nWrote %s and %s.", report.terminal_text(result), folder / "eval.json", folder / "eval.html")
+    if is_checkpoint(paths[0]):
+        log.info("This is a checkpoint; `specdraft export` makes a folder to serve.")
+    else:
+        log.info("Serve it with:\n%s", serve_line(info.path, paths[0], settings.steps))

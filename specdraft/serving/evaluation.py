@@ -1,0 +1,159 @@
+"""Each draft's rounds on one set of target replies, by live decoding or by replay, shared between the ranks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from specdraft.config import Config
+from specdraft.config.draft import AttentionConfig
+from specdraft.data.chat import Chat
+from specdraft.draft.network import Draft
+from specdraft.draft.unroll import Unroll
+from specdraft.errors import require
+from specdraft.ranks import World
+from specdraft.records import Sample, Source, TargetEnds, TargetInfo
+from specdraft.serving.acceptance import Reply
+from specdraft.serving.decoder import decode
+from specdraft.serving.prompts import Question
+from specdraft.serving.replay import replay_replies, top_tokens
+from specdraft.serving.verifiers import Parallel, Recorded, Stepwise
+
+MEMORY_SHARE = 0.15  # of a device, for one batch's caches and states
+REPLAY_GROUP = 8  # samples read at a time
+NO_IMAGES = "eval.server takes text prompts only, and these hold images"
+
+
+@dataclass
+class Scores:
+    replies: list[list[Reply]]  # by draft
+    agreeing: int = 0  # replayed tokens that are the target's top token
+    supervised: int = 0
+    skipped: int = 0  # samples with non-finite states
+
+    def add(self, place: int, replies: list[list[Reply]], category: str | None = None) -> None:
+        for kept, added in zip(self.replies, replies, strict=True):
+            kept += [replace(reply, row=place, category=category) for reply in added]
+
+    def over_ranks(self, world: World) -> "Scores":
+        parts = world.gather(self)
+        by_draft = zip(*(part.replies for part in parts), strict=True)
+        replies = [sorted(sum(lists, []), key=lambda reply: reply.row) for lists in by_draft]
+        counts = zip(*((part.agreeing, part.supervised, part.skipped) for part in parts), strict=True)
+        return Scores(replies, *map(sum, counts))
+
+
+def batches(prompts: Sequence[Sample], config: Config, info: TargetInfo, world: World) -> Iterator[list[int]]:
+    """Prompts of like length, longest first, as many as fit."""
+    text = info.config
+    heads = text.get("num_attention_heads") or 1
+    key_size = (text.get("num_key_value_heads") or heads) * (text.get("head_dim") or info.hidden_size // heads)
+    token_bytes = 4 * (2 * info.num_layers * key_size + len(info.aux_layers) * info.hidden_size)
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].input_ids))
+    while order:
+        tokens = len(prompts[order[0]].input_ids) + config.eval.max_new_tokens + config.eval.nodes
+        size = min(config.eval.batch_size, max(1, int(MEMORY_SHARE * world.device_memory / (tokens * token_bytes))))
+        yield order[:size]
+        order = order[size:]
+
+
+def build_prompt(question: Question, messages: list[dict], chat: Chat, config: Config, info: TargetInfo) -> Sample:
+    prompt = chat.prompt(messages, question.tools)
+    room = info.config.get("max_position_embeddings") or info.config.get("n_positions")
+    needed = len(prompt.input_ids) + config.eval.max_new_tokens + (1 + bool(config.eval.compare)) * config.eval.steps
+    require(
+        not room or needed <= room,
+        f"{question.origin}: {len(prompt.input_ids)} prompt tokens, eval.max_new_tokens and eval.steps need "
+        f"{needed} positions, and the target has {room}",
+    )
+    require(not (prompt.media and config.eval.server), NO_IMAGES)
+    return prompt
+
+
+def decode_all(
+    verifier: Parallel | Stepwise,
+    drafts: Sequence[Draft],
+    questions: Sequence[Question],
+    chat: Chat,
+    config: Config,
+    world: World,
+) -> Scores:
+    """The first draft decodes with the target. The others decode against what the target said then."""
+    settings, info, scores = config.eval, verifier.info, Scores([[] for _ in drafts])
+    overrun = settings.steps if len(drafts) > 1 else 0
+    greedy = replace(settings, temperature=0.0)
+    histories = {row: list(questions[row].messages) for row in range(world.rank, len(questions), world.size)}
+    total = sum(1 + len(questions[row].follow_ups) for row in histories)
+    with tqdm(total=total, unit="reply", desc="decoding", disable=None if world.is_main else True) as progress:
+        for turn in range(1 + max(len(question.follow_ups) for question in questions)):
+            rows = [row for row in histories if turn <= len(questions[row].follow_ups)]
+            prompts = [build_prompt(questions[row], histories[row], chat, config, info) for row in rows]
+            for batch in batches(prompts, config, info, world):
+                chosen, seeds = [prompts[i] for i in batch], [(config.seed % 2**32, rows[i], turn) for i in batch]
+                first = decode(verifier, drafts[0], chosen, seeds, settings, chat.stop_ids, overrun)
+                others = [
+                    decode(Recorded(first.traces, info), draft, chosen, seeds, greedy, chat.stop_ids).replies
+                    for draft in drafts[1:]
+                ]
+                for index, reply, *again in zip(batch, first.replies, *others, strict=True):
+                    row, said = rows[index], reply.tokens[: reply.length]
+                    scores.add(row, [[one] for one in (reply, *again)], questions[row].category)
+                    content = chat.tokenizer.decode(said[:-1] if said[-1] in chat.stop_ids else said)
+                    histories[row] += [{"role": "assistant", "content": content}, *questions[row].follow_ups[turn:][:1]]
+                progress.update(len(batch))
+    return scores.over_ranks(world)
+
+
+def time_drafts(
+    verifier: Parallel, drafts: Sequence[Draft], prompts: Sequence[Sample], chat: Chat, config: Config
+) -> list[dict[str, Any]]:
+    """One prompt at a time, in turns with and without each draft, after the prefill. Empty if no reply had a round."""
+    totals = torch.zeros(1 + len(drafts), 3, dtype=torch.float64)
+    for index, prompt in enumerate(prompts):
+        for total, draft in zip(totals, [None, *drafts], strict=True):
+            if index == 0:  # the first call at each shape sets kernels up
+                decode(verifier, draft, [prompt], [[0]], replace(config.eval, max_new_tokens=8), ())
+            run = decode(verifier, draft, [prompt], [[index]], config.eval, chat.stop_ids)
+            total += torch.tensor([run.seconds, run.replies[0].length - 1, len(run.replies[0].rounds)])
+    if not totals.all():
+        return []
+    (plain_seconds, plain_tokens, _), *timed = totals.tolist()
+    plain = plain_tokens / plain_seconds
+    return [
+        {
+            "speedup": tokens / seconds / plain,
+            "tokens_per_second": tokens / seconds,
+            "plain_tokens_per_second": plain,
+            "round_cost": seconds / rounds * plain,
+            "prompts": len(prompts),
+        }
+        for seconds, tokens, rounds in timed
+    ]
+
+
+def replay_all(
+    source: Source, drafts: Sequence[Draft], ends: TargetEnds, stop_ids: Sequence[int], config: Config, world: World
+) -> Scores:
+    settings, scores = config.eval, Scores([[] for _ in drafts])
+    attention = AttentionConfig() if config.attention.backend == "usp" else config.attention
+    unrolls = [(Unroll(draft, ends, config.draft, attention), set(draft.token_ids.tolist())) for draft in drafts]
+    count, stride = min(len(source.samples), settings.limit or len(source.samples)), REPLAY_GROUP * world.size
+    groups = [range(start + world.rank, min(start + stride, count), world.size) for start in range(0, count, stride)]
+    progress = tqdm(groups, unit="group", desc="replaying", disable=None if world.is_main else True)
+    for group, documents in zip(progress, source.read([list(group) for group in groups]), strict=True):
+        for index, features in zip(group, documents, strict=True):
+            require(not settings.server or features.image_rows is None, NO_IMAGES)
+            if not features.is_finite():
+                scores.skipped += 1
+                continue
+            top, mask = top_tokens(ends, features), features.loss_mask
+            scores.agreeing += int((torch.tensor(top) == features.input_ids)[mask].sum())
+            scores.supervised += int(mask[1:].sum())
+            replies = [
+                replay_replies(unroll, features, top, settings.steps, settings.max_new_tokens, stop_ids, vocabulary)
+                for unroll, vocabulary in unrolls
+            ]
+            scores.add(index, [own[: settings.turns] for own in replies])
+    return scores.over_ranks(world)
