@@ -23,7 +23,7 @@ def run(config: Config) -> None:
         export.overwrite or not any((folder / name).exists() for name in (WEIGHTS, "README.md")),
         f"{folder} already holds a model or a README.md; choose another export.path, or set export.overwrite=true",
     )
-    info = read_info(config.target)
+    info = read_info(config.target, ends_only=True)
     ends = load_ends(config.target, torch.device("cpu"))
     draft = open_draft(chosen_draft(config), info, ends, any_target=export.retarget)
     own_embedding = not same_but_for_rounding(draft.embedding, ends.embedding)

@@ -70,7 +70,7 @@ def replay(
 
 
 def check(config: Config, world: World) -> dict[str, Any]:
-    parity, dump, info = config.parity, Path(str(config.dump.path)), read_info(config.target)
+    parity, dump, info = config.parity, Path(str(config.dump.path)), read_info(config.target, ends_only=True)
     ends, path = load_ends(config.target, world.device), chosen_draft(config)
     draft, draft_hash = open_hashed(path, info, ends)
     reference: Draft | dict[int, Rounds] = draft

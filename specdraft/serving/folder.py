@@ -18,6 +18,7 @@ from specdraft.errors import UserError, require
 from specdraft.files import replacing, write_json
 from specdraft.records import TargetEnds, TargetInfo
 from specdraft.serving.folder_config import FORMAT_VERSION, build_config, parse_config, streams_in
+from specdraft.target.info import same_target
 
 CONFIG, WEIGHTS, PICKLED_WEIGHTS = "config.json", "model.safetensors", "pytorch_model.bin"
 EMBEDDING = "embed_tokens.weight"
@@ -140,7 +141,7 @@ def load_draft(path: str | Path, info: TargetInfo, ends: TargetEnds, any_target:
     stamp = config.get("specdraft")
     if stamp and not any_target:
         require(
-            stamp.get("identity") == info.identity,
+            same_target(str(stamp.get("identity")), info.identity),
             f"the draft at {path} is for another target ({stamp.get('target')}), not for {info.path}; "
             "`specdraft export export.retarget=true` makes a copy for a fine-tuned or quantised target",
         )
