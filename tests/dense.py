@@ -43,16 +43,18 @@ def dense_logits(draft, document, depth):
     device, spec = draft.embedding.device, draft.spec
     length, group = len(document.input_ids), spec.num_heads // spec.num_kv_heads
     rows = torch.arange(length, device=device)
-    hidden, embeds = draft.project(document.aux.to(device)), draft.embed(document)
-    keys, values, masks, logits = [], [], [], []
+    hidden, embeds = draft.project(document.aux.to(device).float()), draft.embed(document)
+    keys, values, logits = [], [], []
     for k in range(depth):
         q, key, value = draft.qkv(embeds.roll(-1 - k, 0), hidden, rows + k)
         keys.append(key.repeat_interleave(group, 1))
         values.append(value.repeat_interleave(group, 1))
-        masks.append(rows[:, None] == rows if k else rows[:, None] >= rows)
-        scores = torch.einsum("qhd,khd->hqk", q, torch.cat(keys)) / spec.head_dim**0.5
-        shares = scores.masked_fill(~torch.cat(masks, 1), -torch.inf).softmax(-1)
-        hidden, scored = draft.finish(hidden, torch.einsum("hqk,khd->qhd", shares, torch.cat(values)))
+        context = torch.einsum("qhd,khd->qhk", q, keys[0]).masked_fill(rows > rows[:, None, None], -torch.inf)
+        own = [(q * key).sum(-1, keepdim=True) for key in keys[1:]]
+        shares = (torch.cat([context, *own], -1) / spec.head_dim**0.5).softmax(-1)
+        attended = torch.einsum("qhk,khd->qhd", shares[..., :length], values[0])
+        attended = attended + sum(shares[..., length + i, None] * value for i, value in enumerate(values[1:]))
+        hidden, scored = draft.finish(hidden, attended)
         logits.append(scored)
     return logits
 
@@ -61,7 +63,7 @@ def dense_gradients(draft, ends, documents, depth, decay=0.8):
     """The summed loss, its gradients by name, and each depth's accuracy."""
     loss, hits, counts = 0, torch.zeros(depth), torch.zeros(depth)
     for document in documents:
-        teacher = document.final.to(ends.head) @ ends.head.T
+        teacher = (document.final.to(ends.head) @ ends.head.T).float()
         top, mask = teacher.argmax(1), document.loss_mask.tolist()
         for k, logits in enumerate(dense_logits(draft, document, depth)):
             rows = torch.tensor(

@@ -8,6 +8,7 @@ from dense import assert_equals_dense, dense_logits, make_unroll, random_documen
 from support import relative_error
 
 from specdraft.draft import loss
+from specdraft.draft.attention.flash import TorchKernels
 from specdraft.draft.layout import thin
 
 OPTIONS = [
@@ -105,3 +106,12 @@ def test_predictions_equal_the_dense_logits(backend):
         seen |= {(row, stage.depth) for row in stage.rows.tolist()}
     mask = document.loss_mask.tolist()
     assert seen == {(t, k) for k in range(4) for t in range(len(mask) - 1 - k) if all(mask[t + 1 : t + 2 + k])}
+
+
+def test_the_calls_of_torchs_cuda_flash_kernels_fit_their_signatures():
+    meta = torch.device("meta")
+    kernels = TorchKernels(np.array([0, 3, 7]), np.array([0, 5, 11]), 0.25, meta)
+    q, k = torch.empty(7, 4, 16, device=meta), torch.empty(11, 2, 16, device=meta)
+    out, lse = kernels.forward(q, k, k)
+    assert (out.shape, lse.shape) == (q.shape, (4, 7))
+    assert [grad.shape for grad in kernels.backward(q, q, k, k, out, lse)] == [q.shape, k.shape, k.shape]

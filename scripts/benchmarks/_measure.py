@@ -1,5 +1,6 @@
 """Time, memory and the machine's matrix rate."""
 
+import ctypes
 import platform
 import re
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+
+from specdraft.matmul import linear
 
 
 def default_device() -> torch.device:
@@ -40,7 +43,15 @@ def added_memory(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    ctypes.CDLL(None).malloc_trim(0)  # freed memory that is still resident would hide part of the peak
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = process_bytes("VmRSS")
     work()
     return process_bytes("VmHWM") - before
+
+
+def matrix_rate(device: torch.device) -> float:
+    """FLOP/s of the best of several large products, in the dtype and library that training uses on this device."""
+    size, dtype = (8192, torch.bfloat16) if device.type == "cuda" else (2048, torch.float32)
+    a, b = torch.randn(2, size, size, device=device, dtype=dtype)
+    return 2 * size**3 / min(seconds(lambda: linear(a, b), device) for _ in range(10))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from specdraft.draft.attention.interface import Attend, Backend
@@ -78,7 +79,8 @@ class Ranges:
         context, (queries, keys) = self.context, self.lengths
         inputs = (q[self.order], queries), (context.keys[self.window], keys), (context.values[self.window], keys)
         self.inputs = [heads_first(*pair).detach().requires_grad_(self.learn) for pair in inputs]
-        with torch.set_grad_enabled(self.learn):
+        # Else lengths that happen to be equal in the first call are compiled as always equal.
+        with torch.set_grad_enabled(self.learn), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             results = attention_for(q.device.type)(*self.inputs, self.mask)
             self.out, self.lse = (x[0].transpose(0, 1)[self.places] for x in results)
         return self.out.detach(), self.lse.detach()

@@ -1,0 +1,163 @@
+"""One training step of each peer, on our weights and tensors: the teacher, forward and backward, with no optimizer."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from transformers import LlamaConfig
+
+from benchmarks._workloads import DECAY
+from specdraft.draft.network import Draft
+from specdraft.records import Features, TargetEnds
+
+PACKAGES = ["speculators==0.9.0", "specforge==0.2.0"]
+# What speculators needs to be imported. Everything else of both comes from this project's environment.
+COMPANIONS = ["loguru", "openai", "pydantic", "pydantic-settings"]
+FOLDER = Path(os.environ.get("SPECDRAFT_PEERS", Path.home() / ".cache/specdraft/peers"))
+UNUSED_IMPORTS = ["yunchang", "yunchang.globals", "yunchang.comm", "hs_connectors"]
+REPLACED = [
+    f"imports that a training step does not use have stand-ins: {', '.join(UNUSED_IMPORTS)}",
+    "on the CPU, SpecForge's Triton loss is its own reference formula under torch.compile",
+    "on the CPU, both use sdpa, since flex has no backward there, and speculators uses its eager loss",
+]
+Step = Callable[[], object]
+
+
+def install() -> None:
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", str(FOLDER)]
+    if not (FOLDER / "specforge").is_dir():
+        subprocess.run([*pip, "--no-deps", *PACKAGES], check=True)
+    if not (FOLDER / "openai").is_dir():
+        subprocess.run([*pip, *COMPANIONS], check=True)
+
+
+def make_importable() -> None:
+    sys.path.append(str(FOLDER))
+    sys.modules.update({name: MagicMock() for name in UNUSED_IMPORTS})
+
+
+def llama_config(draft: Draft, **more: object) -> LlamaConfig:
+    spec = draft.spec
+    return LlamaConfig(
+        vocab_size=spec.vocab_size,
+        hidden_size=spec.hidden_size,
+        intermediate_size=spec.intermediate_size,
+        num_hidden_layers=1,
+        num_attention_heads=spec.num_heads,
+        num_key_value_heads=spec.num_kv_heads,
+        head_dim=spec.head_dim,
+        rms_norm_eps=spec.rms_norm_eps,
+        max_position_embeddings=spec.max_position_embeddings,
+        rope_parameters=dict(spec.rope_parameters),
+        **more,
+    )
+
+
+def load(model: torch.nn.Module, draft: Draft, ends: TargetEnds, layer: str, **more: torch.Tensor) -> None:
+    ids = draft.token_ids.cpu()
+    t2d = torch.isin(torch.arange(draft.spec.vocab_size), ids)
+    weights = {name.replace("midlayer", layer): weight for name, weight in draft.state_dict().items()}
+    weights |= {"embed_tokens.weight": ends.embedding, "t2d": t2d, "d2t": ids - torch.arange(len(ids))}
+    model.load_state_dict(weights | {name.replace("__", "."): weight for name, weight in more.items()})
+    model.to(ends.head.device, ends.head.dtype)
+    model.embed_tokens.requires_grad_(False)
+    model.lm_head.requires_grad_(False)
+
+
+def shifted(x: torch.Tensor, device: torch.device, by: int = 1) -> torch.Tensor:
+    return torch.cat([x[by:], torch.zeros_like(x[:by])])[None].to(device)
+
+
+def backward_of(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
+    def step() -> float:
+        value = loss()
+        value.backward()
+        model.zero_grad()
+        return value.item()
+
+    return step
+
+
+def specforge(draft: Draft, ends: TargetEnds, document: Features, depth: int, compact: bool = False) -> Step:
+    make_importable()
+    from specforge.algorithms.eagle3.model import OnlineEagle3Model
+    from specforge.core import loss
+    from specforge.modeling.draft import LlamaForCausalLMEagle3
+
+    device = ends.head.device
+    backend = "flex_attention" if device.type == "cuda" else "sdpa"
+    if device.type == "cpu":
+        loss.LogSoftmaxLoss.apply = loss._compute_loss
+    config = llama_config(draft, draft_vocab_size=draft.spec.draft_vocab_size)
+    network = LlamaForCausalLMEagle3(config, attention_backend=backend)
+    load(network, draft, ends, "midlayer")
+    model = OnlineEagle3Model(network, depth, backend)
+    ids, final = shifted(document.input_ids, device), shifted(document.final, device)
+    mask = shifted(document.loss_mask, device, by=2)[..., None].int()
+
+    def total() -> torch.Tensor:
+        teacher = {"target_hidden_for_compact": final, "target_head_weight": ends.head} if compact else {}
+        logits = None if compact else final @ ends.head.T
+        losses = model(ids, torch.ones_like(ids), logits, mask, document.aux[None], **teacher)[0]
+        return sum(DECAY**k * value for k, value in enumerate(losses))
+
+    return backward_of(model, total)
+
+
+def speculators(draft: Draft, ends: TargetEnds, document: Features, depth: int) -> Step:
+    make_importable()
+    from speculators.losses import resolve_loss_config
+    from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
+
+    device, layer = ends.head.device, llama_config(draft)
+    layer._attn_implementation = "simple_flex_attention" if device.type == "cuda" else "sdpa"
+    plain = dict(norm_before_residual=False, norm_before_fc=False, fc_norm=False, norm_output=False)
+    model = Eagle3DraftModel(
+        Eagle3SpeculatorConfig(transformer_layer_config=layer, draft_vocab_size=draft.spec.draft_vocab_size, **plain)
+    )
+    teacher = dict(verifier_lm_head__weight=ends.head[draft.token_ids], verifier_norm__weight=ends.norm)
+    load(model, draft, ends, "layers.0", **teacher)
+    ids = shifted(document.input_ids, device)
+    inputs = dict(
+        loss_mask=shifted(document.loss_mask, device, by=2),
+        verifier_last_hidden_states=shifted(document.final, device),
+        ttt_steps=depth,
+        ttt_step_loss_decay=DECAY,
+        loss_config=resolve_loss_config("kl_div", "fused" if device.type == "cuda" else "eager"),
+    )
+    return backward_of(model, lambda: model(document.aux[None], ids, torch.zeros_like(ids), **inputs)[1])
+
+
+def dense_flex(draft: Draft, ends: TargetEnds, document: Features, depth: int) -> Step:
+    """No peer: the usual dense unroll on compiled FlexAttention, for a GPU on which the peers cannot be installed."""
+    device, length = ends.head.device, len(document.input_ids)
+    draft = draft.to(ends.head.dtype)
+    rows, supervised = torch.arange(length, device=device), shifted(document.loss_mask, device, by=2)[0]
+    embeds = draft.embed(document)
+
+    def visible(batch: torch.Tensor, head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+        return (key <= query) | (key % length == query)
+
+    masks = [create_block_mask(visible, None, None, length, (k + 1) * length, device) for k in range(depth)]
+
+    @torch.compile
+    def total() -> torch.Tensor:
+        teacher = document.final @ ends.head.T
+        reachable = torch.isin(teacher.argmax(1), draft.token_ids)
+        p = teacher[:, draft.token_ids].float().softmax(1)
+        hidden, keys, values, loss = draft.project(document.aux), [], [], 0
+        for k, mask in enumerate(masks):
+            q, key, value = (x.transpose(0, 1)[None] for x in draft.qkv(embeds.roll(-1 - k, 0), hidden, rows + k))
+            keys, values = [*keys, key], [*values, value]
+            attended = flex_attention(q, torch.cat(keys, 2), torch.cat(values, 2), block_mask=mask, enable_gqa=True)
+            hidden, logits = draft.finish(hidden, attended[0].transpose(0, 1))
+            weights = reachable.roll(-1 - k) & supervised.roll(-k)
+            loss = loss - DECAY**k * ((p.roll(-1 - k, 0) * logits.float().log_softmax(1)).sum(1) * weights).mean()
+        return loss
+
+    return backward_of(draft, total)

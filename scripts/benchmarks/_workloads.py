@@ -1,0 +1,82 @@
+"""Random drafts and documents of real shapes, and the arithmetic that a step on them needs."""
+
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from specdraft.config.draft import AttentionConfig, DraftConfig
+from specdraft.draft.layout import supervised_depths, thin
+from specdraft.draft.network import Draft
+from specdraft.draft.spec import DraftSpec
+from specdraft.draft.unroll import Unroll
+from specdraft.records import Features, TargetEnds
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))  # for the dense unroll
+DECAY = 0.8
+THINNING_SEED = 0
+
+
+def shape(width: int, inner: int, heads: int, kv_heads: int, vocab: int, draft_vocab: int) -> DraftSpec:
+    rope = {"rope_type": "default", "rope_theta": 100000.0}
+    return DraftSpec(
+        width, width, inner, heads, kv_heads, width // heads, vocab, draft_vocab, (2, 15, 27), rope, 8192, 1e-5
+    )
+
+
+SMOL = shape(576, 1536, 9, 3, 49152, 8192)
+QUARTER_LLAMA_8B = shape(1024, 3584, 8, 2, 32064, 8000)
+LLAMA_8B = shape(4096, 14336, 32, 8, 128256, 32000)
+GLM_53_FLASH = shape(4096, 12288, 32, 8, 154880, 32000)
+
+
+@dataclass(frozen=True)
+class Workload:
+    spec: DraftSpec
+    tokens: int
+    supervised: int  # the last tokens
+    thinning: bool = False
+    depth: int = 7
+
+    def build(self, device: torch.device) -> tuple[Draft, TargetEnds, Features]:
+        """The head is frozen. 97% of the labels lie in the draft vocabulary."""
+        torch.manual_seed(0)
+        spec, width = self.spec, self.spec.hidden_size
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        embedding, head = (0.02 * torch.randn(2, spec.vocab_size, width, device=device)).to(dtype)
+        ends = TargetEnds(embedding, torch.ones(width, device=device), head)
+        token_ids = torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values
+        draft = Draft(spec, embedding, token_ids).to(device)
+        draft.initialize(ends, seed=0)
+        draft.lm_head.requires_grad_(False)
+        inside = token_ids[torch.randint(len(token_ids), (self.tokens,))]
+        ids = torch.where(torch.rand(self.tokens) < 0.97, inside, torch.randint(spec.vocab_size, (self.tokens,)))
+        final = torch.nn.functional.rms_norm(head[ids.roll(-1)], (width,))
+        aux = torch.randn(self.tokens, 3 * width, device=device, dtype=dtype)
+        return draft, ends, Features(ids, self.mask(), aux, final)
+
+    def mask(self) -> torch.Tensor:
+        return torch.arange(self.tokens) >= self.tokens - self.supervised
+
+    def unroll(self, draft: Draft, ends: TargetEnds, backend: str = "auto") -> Unroll:
+        config = DraftConfig(depth=self.depth, thinning=self.thinning, decay=DECAY)
+        return Unroll(draft, ends, config, AttentionConfig(backend))
+
+    def exact(self) -> "Workload":
+        return replace(self, thinning=False)
+
+    def necessary_flops(self) -> float:
+        """Matrix products only, each once: nothing recomputed, masked out or padded counts."""
+        spec, width = self.spec, self.spec.hidden_size
+        depths = supervised_depths(self.mask().numpy(), self.depth)
+        depths = thin(depths, DECAY, THINNING_SEED) if self.thinning else depths
+        anchors, rows = np.count_nonzero(depths), int(depths.sum())
+        q, kv = spec.num_heads * spec.head_dim, 2 * spec.num_kv_heads * spec.head_dim
+        context = self.tokens * width * (2 * 3 * width + 3 * kv + 2 * kv)  # fc and the embedding need no input gradient
+        per_token = anchors * width * (2 * q + spec.vocab_size)
+        layer = 3 * width * (rows * (2 * q + 3 * spec.intermediate_size) + (rows - anchors) * kv)
+        head = 2 * rows * width * spec.draft_vocab_size
+        attention = 6 * q * float(depths @ np.arange(1, self.tokens + 1))
+        return 2.0 * (context + per_token + layer + head + attention)

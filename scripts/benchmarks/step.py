@@ -1,0 +1,129 @@
+"""One training step beside speculators and SpecForge: same tensors, same weights trained, no padding.
+
+Each contender has a process of its own and they take turns. The peers are installed into $SPECDRAFT_PEERS.
+"""
+
+import argparse
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks import _peers
+from benchmarks._measure import added_memory, default_device, hardware, matrix_rate, seconds
+from benchmarks._workloads import GLM_53_FLASH, LLAMA_8B, QUARTER_LLAMA_8B, SMOL, THINNING_SEED, Workload
+from specdraft import matmul
+
+# Each workload, and the speed-up that it should reach.
+CASES = {
+    "chat_exact": (Workload(SMOL, 1024, 666), 2),
+    "chat_default": (Workload(SMOL, 1024, 666, thinning=True), 3),
+    "long_prompt_exact": (Workload(SMOL, 2048, 307), 8),
+    "wide_exact": (Workload(QUARTER_LLAMA_8B, 2048, 1331), 2),
+    "llama_8b_default": (Workload(LLAMA_8B, 4096, 2662, thinning=True), 2),
+    "glm_53_flash_default": (Workload(GLM_53_FLASH, 4096, 2662, thinning=True), 2),
+}
+PEERS = {
+    "speculators": _peers.speculators,
+    "specforge": _peers.specforge,
+    "specforge_compact_teacher": partial(_peers.specforge, compact=True),
+}
+RIVALS = PEERS | {"dense_flex": _peers.dense_flex}
+step: _peers.Step  # of the contender that this process runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    on_cuda = torch.cuda.is_available()
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES)[4:] if on_cuda else list(CASES)[:4])
+    parser.add_argument("--rivals", nargs="*", choices=RIVALS, default=list(PEERS))
+    variants = ["flex"] if on_cuda else ["mkl"]
+    parser.add_argument("--variants", nargs="*", choices=["mkl", "sdpa", "flash", "flex"], default=variants,
+                        help="also time us on another back end, or on the peers' matrix library")  # fmt: skip
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=1)
+
+
+def start(contender: str, workload: Workload, threads: int) -> None:
+    global step
+    torch.set_num_threads(threads)
+    draft, ends, document = workload.build(default_device())
+    if contender in RIVALS:
+        step = RIVALS[contender](draft, ends, document, workload.depth)
+    else:
+        variant = contender.partition("_on_")[2]
+        matmul.USE_ONEDNN &= variant != "mkl"
+        unroll = workload.unroll(draft, ends, "auto" if variant in ("", "mkl") else variant)
+        step = partial(unroll.gradients, [document], [THINNING_SEED])
+    step()  # compiles
+
+
+def time_step() -> float:
+    return seconds(step, default_device())
+
+
+def weigh_step() -> int:
+    return added_memory(step, default_device())
+
+
+def gradient_error(workload: Workload) -> float:
+    """The worst relative error of a gradient against the dense unroll, which must pass before anything is timed."""
+    from dense import dense_gradients
+    from support import relative_error
+
+    draft, ends, document = workload.build(default_device())
+    _, gradients = workload.unroll(draft, ends).gradients([document], [])
+    draft.embedding = draft.embedding.float()
+    _, expected, _ = dense_gradients(draft, ends, [document], workload.depth)
+    error = max(relative_error(gradients[name], gradient) for name, gradient in expected.items())
+    if not error < (0.05 if ends.head.is_cuda else 1e-5):
+        raise SystemExit(f"the gradients differ from the dense unroll's by {error:.1e}")
+    return error
+
+
+def own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def race(workload: Workload, contenders: list[str], options: argparse.Namespace) -> dict[str, dict[str, float]]:
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(own_process()) for name in contenders}
+        for name, worker in workers.items():
+            worker.submit(start, name, workload, options.threads).result()
+        turns = [{name: w.submit(time_step).result() for name, w in workers.items()} for _ in range(options.repeats)]
+        return {
+            name: {
+                "seconds": round(statistics.median(turn[name] for turn in turns), 4),
+                "added_mb": round(worker.submit(weigh_step).result() / 1e6),
+            }
+            for name, worker in workers.items()
+        }
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    torch.set_num_threads(options.threads)
+    if set(options.rivals) & set(PEERS):
+        _peers.install()
+    device = default_device()
+    rate = matrix_rate(device)
+    figures: dict[str, Any] = {"hardware": hardware(device), "matrix_gflops": round(rate / 1e9)}
+    ours = ["specdraft", *(f"specdraft_on_{variant}" for variant in options.variants)]
+    for case in options.cases:
+        workload, goal = CASES[case]
+        with own_process() as checker:
+            error = checker.submit(gradient_error, workload.exact()).result()
+        results = race(workload, ours + options.rivals, options)
+        own, rivals = results["specdraft"], [results[name] for name in options.rivals]
+        row = {"results": results, "gradient_error": error}
+        row["share_of_matrix_rate"] = round(workload.necessary_flops() / own["seconds"] / rate, 3)
+        if rivals:
+            row["speedup"] = round(min(rival["seconds"] for rival in rivals) / own["seconds"], 2)
+            row["speedup_goal"] = goal
+            row["memory_ratio"] = round(own["added_mb"] / min(rival["added_mb"] for rival in rivals), 3)
+        for key, value in row.items():
+            figures.setdefault(key, {})[case] = value
+    goals = {"memory_ratio_goal": 0.25, "share_of_matrix_rate_goal": 0.65 if device.type == "cuda" else 0.8}
+    return figures | goals | {"replaced": _peers.REPLACED}
