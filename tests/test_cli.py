@@ -57,8 +57,8 @@ def test_an_experiment_file_of_ones_own_is_checked(tmp_path):
 
 
 def test_help_and_config_errors_do_not_wait_for_torch():
-    code = "import sys, specdraft.cli as c; c.main(['--help']); c.load_config(['+exp=smol']); print('torch' in sys.modules)"
-    output = python(code)
+    code = "import sys, specdraft.cli as c; c.main(['--help']); c.load_config(['+exp=smol'])"
+    output = python(code + "; print('torch' in sys.modules)")
     assert "draft.depth=7" in output and output.endswith("False\n")
 
 
