@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import torch
 import torch.nn.functional as F
 
-from specdraft.config.draft import DraftConfig
+from specdraft.config.draft import AttentionConfig, DraftConfig
 from specdraft.config.eval import EvalConfig
 from specdraft.config.target import TargetConfig
 from specdraft.draft.network import Draft
 from specdraft.draft.spec import derive_spec
+from specdraft.draft.unroll import Unroll
 from specdraft.records import Features, Sample
 from specdraft.serving.decoder import decode
 from specdraft.serving.verifiers import choose_verifier
@@ -107,9 +108,6 @@ def plain_rounds(target, draft, prompt, tokens, length, depth, width=1, size=Non
 
 def fit(draft, target, documents, steps, depth=3):
     """A few steps of training on the target's own text."""
-    from specdraft.config.draft import AttentionConfig
-    from specdraft.draft.unroll import Unroll
-
     unroll = Unroll(draft, target.ends, DraftConfig(depth=depth, thinning=False, decay=1.0), AttentionConfig())
     optimizer, parameters = torch.optim.Adam(draft.parameters(), 1e-2), dict(draft.named_parameters())
     for _ in range(steps):

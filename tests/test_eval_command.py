@@ -159,6 +159,14 @@ def test_replay_of_other_text_is_labelled_an_estimate(ready, tmp_path, chats, ca
     assert "An estimate" in capsys.readouterr().out and "(estimate)" in (tmp_path / "eval.html").read_text()
 
 
+def test_replay_of_the_training_data_says_so(ready, tmp_path, chats, capsys):
+    specdraft("train", target__path=ready.keys["target__path"], data__path=chats, run__dir=tmp_path, train__max_steps=1)
+    keys = dict(eval__mode="replay", draft__path=tmp_path)
+    assert evaluate(ready, tmp_path, **keys, eval__prompts="null", data__path=chats, eval__limit=2)["training_data"]
+    assert "was trained on" in capsys.readouterr().out
+    assert not evaluate(ready, tmp_path, **keys)["training_data"]
+
+
 def test_the_streamed_glm_miniature_is_replayed_to_the_live_counters(tmp_path):
     ready = prepare(tmp_path, write_glm5(tmp_path / "glm"))
     live = evaluate(ready, tmp_path, eval__turns=1)
@@ -258,7 +266,8 @@ def test_engine_faults_are_named_and_lose_nothing(ready, tmp_path, server, monke
         (dict(eval__top_p=0), "eval.top_p"),
         (dict(eval__sample_draft=True), "needs eval.temperature"),
         (dict(eval__mode="replay", eval__temperature=1), "greedy chains"),
-        (dict(eval__mode="replay", eval__prompts="null"), "replay needs replies"),
+        (dict(eval__mode="replay", eval__prompts="null"), "needs replies"),
+        (dict(target__mode="stream", eval__prompts="mt_bench"), "needs replies"),
         (dict(eval__mode="live", target__mode="stream"), "cannot decode"),
     ],
 )

@@ -5,6 +5,7 @@ import torch
 from eval_support import fit, new_draft, open_target, plain_rounds, random_prompts, run_decoder, states_of
 from miniatures import vision_sample, write_family, write_glm5, write_vision
 from support import write_tiny_target
+from transformers import MistralConfig
 
 from specdraft.config.draft import AttentionConfig, DraftConfig
 from specdraft.draft.unroll import Unroll
@@ -23,8 +24,6 @@ def write(folder, family):
     if family == "glm5_next":
         return write_glm5(folder)
     if family == "mistral":  # one window for all layers, and no list of layer types
-        from transformers import MistralConfig
-
         sizes = MistralConfig.from_pretrained(write_tiny_target(folder, sliding_window=8)).to_dict()
         MistralConfig(**sizes | dict(model_type="mistral", architectures=None)).save_pretrained(folder)
         return folder

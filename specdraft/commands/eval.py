@@ -19,7 +19,7 @@ from specdraft.serving.engine import Engine
 from specdraft.serving.evaluation import Scores, decode_all, replay_all, time_drafts
 from specdraft.serving.export import open_draft
 from specdraft.serving.folder import serve_line
-from specdraft.serving.prompts import prompt_data, read_questions
+from specdraft.serving.prompts import prompt_data, read_questions, set_name
 from specdraft.serving.verifiers import Parallel, choose_verifier
 from specdraft.target.ends import load_ends
 from specdraft.target.info import read_info
@@ -50,18 +50,30 @@ def decode_live(
 def replay_stored(config: Config, world: World, drafts: list[Draft], chat: Chat, ends: TargetEnds) -> Scores:
     settings, layers = config.eval, drafts[0].spec.aux_layers
     require(settings.temperature == 0 and settings.tree_width == 1, "replay scores greedy chains; use eval.mode=live")
-    require(replayed(config), "replay needs replies: set dump.path, or eval.prompts to conversations with answers")
+    require(
+        config.dump.path or (replayed(config) and not set_name(settings.prompts)),
+        "replay, which a streamed target uses, needs replies: set dump.path, or eval.prompts to rows with answers",
+    )
     data = prompt_data(config) if settings.prompts and not config.dump.path else config.data
     source = open_source(replace(config, data=data, target=replace(config.target, aux_layers=list(layers))), world, 1)
     for draft in drafts:
         wanted, stored = draft.spec.aux_layers, source.info.aux_layers
         require(wanted == stored, f"a draft reads layers {wanted}, and the replayed states are those of {stored}")
-    log.info("Replaying %s. It should hold nothing that the draft was trained on.", replayed(config))
     return replay_all(source, drafts, ends, chat.stop_ids, config, world)
 
 
 def replayed(config: Config) -> Any:
     return config.dump.path or config.eval.prompts or config.data.path
+
+
+def run_of(draft: str) -> Path:
+    path = Path(draft).resolve()
+    return next((folder for folder in (path, *path.parents[:2]) if (folder / "run.json").is_file()), path.parent)
+
+
+def trained_on(draft: str, digest: str | None) -> bool:
+    record = run_of(draft) / "run.json"
+    return digest is not None and record.is_file() and digest.encode() in record.read_bytes()
 
 
 def describe(
@@ -87,8 +99,7 @@ def save(result: dict[str, Any], scores: Scores, chat: Chat, folder: Path) -> No
             tokens = reply.tokens[: reply.length]
             line = {"row": reply.row, "text": chat.tokenizer.decode(tokens), "token_ids": tokens}
             file.write(json.dumps(line | {"accepted": [one.accepted for one in reply.rounds]}) + "\n")
-    draft = Path(result["draft"])
-    metrics = (draft.parent if draft.name == "draft" else draft) / "metrics.jsonl"
+    metrics = run_of(result["draft"]) / "metrics.jsonl"
     with replacing(folder / "eval.html") as scratch:
         scratch.write_text(report.html_report(result, scores.replies[0], chat.tokenizer, metrics), encoding="utf-8")
 
@@ -99,13 +110,13 @@ def run(config: Config) -> None:
     require(config.draft.path or Path(paths[0]).is_dir(), f"no draft at {paths[0]}; train one, or set draft.path")
     with join_world() as world:
         engine = Engine(settings) if settings.server and world.is_main else None
-        info, ends, chat = read_info(config.target), load_ends(config.target, world.device), load_chat(config)
+        live = settings.mode == "live" or (settings.mode == "auto" and choose_mode(config.target, world) != "stream")
+        require(not live or config.target.mode != "stream", "a streamed target cannot decode; use eval.mode=replay")
+        info = read_info(config.target, ends_only=not live and bool(config.dump.path))
+        ends, chat = load_ends(config.target, world.device), load_chat(config)
         drafts = [open_draft(path, info, ends) for path in paths]
         narrowest = min(draft.spec.draft_vocab_size for draft in drafts)
         require(settings.tree_width <= narrowest, f"eval.tree_width exceeds the draft's {narrowest} tokens")
-        streamed = settings.mode != "replay" and choose_mode(config.target, world) == "stream"
-        require(not streamed or settings.mode == "auto", "a streamed target cannot decode; use eval.mode=replay")
-        live = settings.mode != "replay" and not streamed
         if live:
             scores, speeds = decode_live(config, world, drafts, chat, info, ends)
         else:
@@ -126,6 +137,7 @@ def run(config: Config) -> None:
         "estimate": estimated > 0,
         "estimated_replies": estimated,
         "target_agreement": None if live else scores.agreeing / scores.supervised,
+        "training_data": any(trained_on(path, scores.digest) for path in paths),
         "skipped_samples": scores.skipped,
         "target": info.path,
         "prompts": (settings.prompts or "the project's own prompts") if live else replayed(config),

@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Round(NamedTuple):
     start: int  # reply tokens before this round
@@ -18,7 +20,7 @@ class Round(NamedTuple):
 
 @dataclass
 class Reply:
-    prompt_ids: Sequence[int]
+    prompt_ids: np.ndarray
     tokens: list[int] = field(default_factory=list)  # may run on past `length`
     length: int = 0  # what an engine returns: up to the budget or the first stop token
     rounds: list[Round] = field(default_factory=list)

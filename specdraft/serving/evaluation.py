@@ -22,7 +22,7 @@ from specdraft.serving.replay import replay_replies, top_tokens
 from specdraft.serving.verifiers import Parallel, Recorded, Stepwise
 
 MEMORY_SHARE = 0.15  # of a device, for one batch's caches and states
-REPLAY_GROUP = 8  # samples read at a time
+REPLAY_GROUP = 16  # samples read at a time
 NO_IMAGES = "eval.server takes text prompts only, and these hold images"
 
 
@@ -32,6 +32,7 @@ class Scores:
     agreeing: int = 0  # replayed tokens that are the target's top token
     supervised: int = 0
     skipped: int = 0  # samples with non-finite states
+    digest: str | None = None  # of the replayed samples
 
     def add(self, place: int, replies: list[list[Reply]], category: str | None = None) -> None:
         for kept, added in zip(self.replies, replies, strict=True):
@@ -42,7 +43,8 @@ class Scores:
         by_draft = zip(*(part.replies for part in parts), strict=True)
         replies = [sorted(sum(lists, []), key=lambda reply: reply.row) for lists in by_draft]
         counts = zip(*((part.agreeing, part.supervised, part.skipped) for part in parts), strict=True)
-        return Scores(replies, *map(sum, counts))
+        agreeing, supervised, skipped = map(sum, counts)
+        return Scores(replies, agreeing, supervised, skipped, self.digest)
 
 
 def batches(prompts: Sequence[Sample], config: Config, info: TargetInfo, world: World) -> Iterator[list[int]]:
@@ -136,7 +138,7 @@ def time_drafts(
 def replay_all(
     source: Source, drafts: Sequence[Draft], ends: TargetEnds, stop_ids: Sequence[int], config: Config, world: World
 ) -> Scores:
-    settings, scores = config.eval, Scores([[] for _ in drafts])
+    settings, scores = config.eval, Scores([[] for _ in drafts], digest=source.samples.digest)
     attention = AttentionConfig() if config.attention.backend == "usp" else config.attention
     unrolls = [(Unroll(draft, ends, config.draft, attention), set(draft.token_ids.tolist())) for draft in drafts]
     count, stride = min(len(source.samples), settings.limit or len(source.samples)), REPLAY_GROUP * world.size

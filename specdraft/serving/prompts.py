@@ -34,8 +34,13 @@ class Question:
 def prompt_data(config: Config) -> DataConfig:
     """The columns, splits and weights of `data` describe the training rows, so they do not apply."""
     path = config.eval.prompts or str(OWN_PROMPTS)
-    own = {"weights": None, "split": None, "subset": None, "columns": {}, "limit": config.eval.limit}
-    return replace(config.data, path=[path] if isinstance(path, dict) else path, **own)  # type: ignore[arg-type]
+    own: dict[str, Any] = {"weights": None, "split": None, "subset": None, "columns": {}, "limit": config.eval.limit}
+    return replace(config.data, path=[path] if isinstance(path, dict) else path, **own)
+
+
+def set_name(prompts: Any) -> str | None:
+    name = str(prompts).lower().replace("-", "").replace("_", "")
+    return name if name in NAMED_SETS and not Path(prompts).exists() else None
 
 
 def named_set(name: str) -> Iterator[Conversation]:
@@ -67,10 +72,8 @@ def to_question(conversation: Conversation, turns: int | None) -> Question:
 
 
 def read_questions(config: Config) -> list[Question]:
-    given = config.eval.prompts
-    name = str(given).lower().replace("-", "").replace("_", "")
-    named = name in NAMED_SETS and not Path(given).exists()
-    rows = islice(named_set(name), config.eval.limit) if named else read_conversations(prompt_data(config))
+    given, name = config.eval.prompts, set_name(config.eval.prompts)
+    rows = islice(named_set(name), config.eval.limit) if name else read_conversations(prompt_data(config))
     questions = [to_question(row, config.eval.turns) for row in rows]
     require(questions, f"eval.prompts holds no prompts: {given}")
     return questions

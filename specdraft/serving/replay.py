@@ -5,15 +5,12 @@ chains of the unroll are the chains that an engine drafts. On other text they gi
 """
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
+from specdraft.draft.unroll import Unroll
 from specdraft.records import Features, TargetEnds
 from specdraft.serving.acceptance import Counters, Reply, Round, reply_length
-
-if TYPE_CHECKING:
-    from specdraft.draft.unroll import Unroll
 
 UNKNOWN = -1
 LOGITS_AT_A_TIME = 1 << 24
@@ -30,7 +27,7 @@ def top_tokens(ends: TargetEnds, features: Features) -> list[int]:
 
 @torch.no_grad()
 def replay_replies(
-    unroll: "Unroll",
+    unroll: Unroll,
     features: Features,
     top: Sequence[int],
     steps: int,
@@ -66,7 +63,7 @@ def replay_replies(
     return replies
 
 
-def replay(unroll: "Unroll", ends: TargetEnds, features: Features, steps: int) -> Counters:
+def replay(unroll: Unroll, ends: TargetEnds, features: Features, steps: int) -> Counters:
     """The counters of one document, with every reply followed to its end."""
     replies = replay_replies(unroll, features, top_tokens(ends, features), steps)
     return Counters.of((one for reply in replies for one in reply.rounds), steps)

@@ -75,6 +75,8 @@ def headline(result: dict[str, Any]) -> str:
             f" An estimate: {result['estimated_replies']} replies are not the target's own greedy text or end inside a"
             f" round; {result['target_agreement']:.1%} of the text is the target's top token."
         )
+    if result["training_data"]:
+        line += " These are the samples that the draft was trained on, so new prompts will score lower."
     return line
 
 
