@@ -44,7 +44,7 @@ UNSEEN = {
 def notes_of(chat, messages, tools=None):
     notes = set()
     chat.encode(Conversation(messages, tools), notes)
-    return notes
+    return {note for note in notes if not note.startswith("split")}
 
 
 @pytest.fixture(scope="module")

@@ -15,8 +15,7 @@ from benchmarks._measure import added_memory, hardware, seconds
 from specdraft.config import Config
 from specdraft.data.chat import Chat, load_chat
 from specdraft.data.conversations import find_tables
-from specdraft.data.samples import load_samples, write_samples
-from specdraft.ranks import World
+from specdraft.data.samples import PreparedSamples, write_samples
 
 CPU = torch.device("cpu")
 
@@ -56,6 +55,7 @@ def prepare(config: Config, chat: Chat) -> None:
         tables = find_tables(config.data)
         tables[0].fingerprint()
         write_samples(Path(scratch) / "samples", config, chat, tables)
+        PreparedSamples(Path(scratch) / "samples", chat)
 
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     figures: dict[str, Any] = {"hardware": hardware(CPU)}
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "chats.jsonl"
-        config.data.path, os.environ["SPECDRAFT_CACHE"] = str(path), scratch
+        config.data.path = str(path)
         for turns in 1, 3, 50:
             rows = max(options.replies // turns, 1)
             write_chats(path, texts, rows, turns)
@@ -81,13 +81,12 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
                 "speed_against_one_render_and_tokenisation": round(once / ours, 2),
                 "goal": "at least 0.5",
             }
-        costs = []
-        for rows in options.replies, 10 * options.replies:  # the whole call, so that the index is counted too
+        costs, work = [], partial(prepare, config, chat)
+        for rows in options.replies, 10 * options.replies:
             write_chats(path, texts, rows, 1)
-            taken: list[float] = []
-            work = partial(seconds, partial(load_samples, config, World()), CPU)
-            memory = added_memory(lambda: taken.append(work()), CPU)  # noqa: B023
-            costs.append((taken[0], round(memory / 2**20), round(path.stat().st_size / 2**20)))
+            memory = added_memory(work, CPU)
+            taken = min(seconds(work, CPU) for _ in range(options.repeats))
+            costs.append((taken, round(memory / 2**20, 1), round(path.stat().st_size / 2**20, 1)))
         times_taken, memories, sizes = zip(*costs, strict=True)
         figures["ten times the rows"] = {
             "time_ratio": round(times_taken[1] / times_taken[0], 2),

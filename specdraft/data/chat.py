@@ -62,7 +62,7 @@ class Chat:
         return Sample(ids, torch.zeros_like(ids, dtype=torch.bool), self.vision.media(ids, pictures))
 
     def samples(self, conversation: Conversation) -> list[Sample]:
-        """None if the conversation cannot be used; `encode` gives the reason."""
+        """Empty if the conversation cannot be used; `encode` gives the reason."""
         try:
             encoded = self.encode(conversation, set())
         except Unusable:
@@ -93,6 +93,8 @@ class Chat:
             notes.add(f"later replies left out: {reason}")
         if not samples:
             raise Unusable("the template drops all that the replies say")
+        if len(samples) > 1:
+            notes.add("split into several samples, since a later prompt rewrites or re-tokenises a reply")
         return samples
 
     def untruncated(
@@ -155,15 +157,18 @@ class Chat:
         message, reply = messages[span.turn], text[span.start : span.end]
         if "token_ids" in message or not is_trained(message):
             return is_trained(message)
-        fields = fields_of(message)
-        lost = [name for name, said in fields if not occurs(said, reply)]
+        lost = [name for name, said in fields_of(message) if not occurs(said, reply)]
         notes.update(f"the template drops assistant {name}" for name in lost)
         if not self.template.stops.search(reply):
             notes.add("the template ends a reply with none of the target's stop tokens")
-        return bool(reply) and not 0 < len(fields) == len(lost)
+        return bool(self.template.stops.sub("", reply).strip() if lost else reply)
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        if (backend := getattr(self.tokenizer, "backend_tokenizer", None)) is None:
+            return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+        backend.no_truncation()
+        backend.no_padding()
+        return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]  # no offsets
 
     def last_joint(self, text: str, start: int, end: int) -> tuple[int, int]:
         at, size = max(((text.rfind(joint, start, end), len(joint)) for joint in self.joints), default=(-1, 0))

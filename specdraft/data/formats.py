@@ -132,7 +132,7 @@ def not_json(error: Exception) -> BrokenRow:
 def csv_rows(path: Path, file: TextIO) -> Rows:
     csv.field_size_limit(MAX_ROW)
     lines, skipped = iter(lines_of(path, file)), 0
-    while (first := next(lines, "")) and not first.strip(',;\t\n" '):
+    while (first := next(lines, "")) and first.strip(',;\t\n" ') in ("", "sep="):
         skipped += 1
     reader = csv.reader(chain([first], lines), delimiter=max(",;\t", key=first.count), strict=True)
     number = skipped + 1

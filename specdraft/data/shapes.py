@@ -89,8 +89,8 @@ def to_conversation(row: Any, origin: str, columns: dict[str, str], folder: Path
             mask = [label != -100 for label in mask]
         expect(all(flag in (0, 1) for flag in mask), "loss_mask must hold only 0 and 1")
         return Conversation([], None, origin, rest, (ids, mask))
-    elif (turns := parsed(take("turns"))) is not None:
-        turns = [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in listed(turns)]
+    elif isinstance(turns := parsed(take("turns")), list):
+        turns = [turn if isinstance(turn, dict) else {"role": "user", "content": turn} for turn in turns]
     else:
         prompt = take("prompt")
         expect(prompt is not None, f"no conversation or prompt among the columns {names[:12]}; see data.columns")

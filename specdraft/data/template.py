@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
 from specdraft.data.shapes import Message, as_parts
 from specdraft.errors import UserError
 
@@ -63,16 +65,27 @@ class Template:
     stops: re.Pattern[str]
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        """As apply_chat_template, less its copying of the messages, which takes longer than most templates do."""
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=prompt, tokenize=False, **self.options
-            )
+            compiled = _compile_jinja_template(self.tokenizer.get_chat_template(None, tools))
+            text = compiled.render(self.variables, messages=messages, tools=tools, add_generation_prompt=prompt)
             text.encode()  # JSON can hold half of a surrogate pair, which no tokenizer takes
         except UnicodeEncodeError:
             raise Unusable("the text is not valid Unicode") from None
         except Exception as error:  # a template is a program, and can fail in any way
             raise Unusable(f"the template refuses it ({str(error)[:120]})") from None
         return text
+
+    @cached_property
+    def variables(self) -> dict[str, Any]:
+        return {"documents": None, **self.tokenizer.special_tokens_map, **self.options}
+
+    @cached_property
+    def header(self) -> str:
+        """What opens a reply. Where a template adds nothing for a prompt, that is what follows the user's words."""
+        question = [self.adapt({"role": "user", "content": MARK})]
+        prompt = self.render(question, prompt=True)
+        return prompt[len(self.render(question)) :] or prompt.rpartition(MARK)[2]
 
     @cached_property
     def content_forms(self) -> tuple[bool, bool]:
@@ -88,17 +101,17 @@ class Template:
         return reads(MARK), reads(as_parts(MARK))
 
     def adapt(self, message: Message) -> Message:
-        """The message as an engine hands it to the template. Image addresses are left out, being of no use to it."""
+        """The message as an engine hands it to the template, with images as bare parts and `token_ids` as text."""
         reads_strings, reads_parts = self.content_forms
         content = message.get("content") or ""
         if reads_parts and not (reads_strings and isinstance(content, str)):
             content = [{"type": "image"} if part["type"] == "image" else part for part in as_parts(content)]
         elif not isinstance(content, str):
             content = "\n".join(part["text"] for part in content if "text" in part)
-        adapted = message | {"content": content}
-        if "reasoning_content" in message:
+        adapted = {key: value for key, value in message.items() if value is not None} | {"content": content}
+        if "reasoning_content" in adapted:
             adapted["thinking"] = message["reasoning_content"]
-        if "token_ids" in message:
+        if "token_ids" in adapted:
             adapted["token_ids"] = self.tokenizer.decode(message["token_ids"], clean_up_tokenization_spaces=False)
         return adapted
 
@@ -136,13 +149,10 @@ class Template:
         last_prompt, last_reply = self.exchange(messages, tools, turns[-1])
         text = last_prompt + last_reply
         first_prompt = self.render(messages[: turns[0]], tools, prompt=True)
-        bare = self.render(messages[: turns[0]], tools)
-        # A template that adds nothing for a prompt opens its replies with the end of the user's turn.
-        header = first_prompt[len(bare) :] or "".join(first_prompt.split()[-1:])[-7:]
-        if not header or not text.startswith(first_prompt):
+        if not (self.header and first_prompt.endswith(self.header) and text.startswith(first_prompt)):
             return None
-        pattern = re.compile(re.escape(header))
-        found = [match.end() for match in pattern.finditer(text, len(first_prompt) - len(header))]
+        pattern = re.compile(re.escape(self.header))
+        found = [match.end() for match in pattern.finditer(text, len(first_prompt) - len(self.header))]
         starts, seen = [], 0
         for message in messages[turns[0] :]:
             if message["role"] == "assistant":
