@@ -55,11 +55,7 @@ def train(config: Config, world: World) -> bool:
                 settings = folder.settings | {"train.lr": trainer.rate, "train.batch_tokens": trainer.plan.batch_tokens}
                 tracker.start_wandb(config.train.wandb_project, run_id, settings | asdict(trainer.draft.spec))
         if finished := trainer.run(tracker):
-            with trainer.layout.gathered():
-                on_main(
-                    world,
-                    lambda: save_draft(trainer.draft, folder.path / "draft", trainer.info, steps=config.eval.steps),
-                )
+            on_main(world, lambda: write_draft(trainer, folder.path / "draft"))
     if finished:
         summarize(trainer, folder.path / "draft")
     else:
@@ -95,6 +91,11 @@ def set_up(config: Config, world: World, folder: RunFolder, info: TargetInfo) ->
     draft = draft or new_draft(config, source, plans[0], ends)
     draft.lm_head.weight.requires_grad_(config.draft.train_head)
     return Trainer(config, world, source, plans[0], draft, ends, resumed)
+
+
+def write_draft(trainer: Trainer, folder: Path) -> None:
+    draft = load_weights(trainer.saver.folder(trainer.progress.step), trainer.ends)  # whole, whatever the layout
+    save_draft(draft, folder, trainer.info, steps=trainer.config.eval.steps)
 
 
 def describe(trainer: Trainer) -> None:

@@ -65,9 +65,8 @@ def read_groups(source: Source, plan: Plan, done: int, world: World, sharing: in
 
 def on_host(features: Features) -> Features:
     """A copy, which keeps none of the source's buffers alive."""
-    return Features(
-        **{key: None if value is None else value.to("cpu", copy=True) for key, value in vars(features).items()}
-    )
+    tensors = {key: value.to("cpu", copy=True) for key, value in vars(features).items() if value is not None}
+    return Features(**tensors)
 
 
 @torch.no_grad()

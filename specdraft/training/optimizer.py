@@ -59,8 +59,9 @@ class Optimizer:
 
     def __init__(self, layout: Replicated, config: TrainConfig, aux_scale: Tensor) -> None:
         self.layout, self.config, self.world, self.aux_scale = layout, config, layout.world, aux_scale
-        self.weights = {name: weight for name, weight in layout.draft.named_parameters() if weight.requires_grad}
-        self.fc, self.weights[FC] = self.weights[FC], self.weights[FC].detach().clone()
+        trained = {name: weight for name, weight in layout.draft.named_parameters() if weight.requires_grad}
+        self.fc = trained[FC]
+        self.weights: dict[str, Tensor] = {**trained, FC: self.fc.detach().clone()}
         local(self.weights[FC]).div_(aux_scale)
 
         self.matrices = [name for name, weight in self.weights.items() if weight.ndim == 2 and name != HEAD]

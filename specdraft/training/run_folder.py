@@ -43,7 +43,8 @@ def on_main(world: World, work: Callable[[], T]) -> T:
 class RunFolder:
     def __init__(self, config: Config, info: TargetInfo, world: World) -> None:
         self.path, self.world = Path(config.run.dir), world
-        self.settings = {"target": info.identity, "target.aux_layers": list(info.aux_layers), "seed": config.seed}
+        self.settings: dict[str, Any] = {"target": info.identity, "target.aux_layers": list(info.aux_layers)}
+        self.settings["seed"] = config.seed
         self.settings |= {f"draft.{key}": value for key, value in asdict(config.draft).items() if key != "tile_rows"}
         self.settings |= {f"train.{key}": getattr(config.train, key) for key in TRAIN_KEYS}
         self.origins = {"target": info.path, "data": str(config.dump.path or config.data.path or "own prompts")}

@@ -1,0 +1,42 @@
+"""Runs under torchrun: `training_ranks.py JOBS.json` trains several runs in one launch."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import torch.distributed as dist
+from training_support import before_step, infinite_gradients, poisoned
+
+from specdraft.cli import load_config
+from specdraft.commands.train import train
+from specdraft.errors import UserError
+from specdraft.ranks import join_world
+from specdraft.training import optimizer
+
+FAULTS = {
+    "none": nullcontext,
+    "sigterm": lambda: before_step(3, lambda: os.kill(os.getpid(), signal.SIGTERM)),
+    "infinite": lambda: infinite_gradients({2}),
+    "poison": lambda: poisoned(range(1000)),
+}
+
+with join_world() as world:
+    outcomes = []
+    for job in json.loads(Path(sys.argv[1]).read_text()):
+        with (
+            FAULTS[job["fault"] if world.rank == world.size - 1 else "none"](),
+            mock.patch.object(optimizer, "orthogonalize", wraps=optimizer.orthogonalize) as orthogonalize,
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
+        ):
+            try:
+                result = train(load_config(job["keys"]), world)
+            except UserError as error:
+                result = str(error)
+        wide = sum(len(call.args[0]) <= call.args[0].shape[1] for call in orthogonalize.call_args_list)
+        outcomes.append(world.gather({"result": result, "matrices": wide, "reductions": all_reduce.call_count}))
+    if world.is_main:
+        Path(sys.argv[1]).write_text(json.dumps(outcomes))
