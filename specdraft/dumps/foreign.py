@@ -51,7 +51,7 @@ def load(path: Path, info: TargetInfo) -> tuple[Tensor, Tensor | None, Tensor, T
     width, tokens = info.hidden_size, len(ids)
     require(
         (aux.shape, last.shape) == ((tokens, 3 * width), (tokens, width)) and (mask is None or len(mask) == tokens),
-        f"{path} has states of {list(aux.shape)} and {list(last.shape)} for {tokens} tokens; {info.path} is {width} wide",
+        f"{path} has states {list(aux.shape)}, {list(last.shape)} for {tokens} tokens; {info.path} is {width} wide",
     )
     require(((ids >= 0) & (ids < info.vocab_size)).all(), f"{path} has tokens outside the vocabulary of {info.path}")
     return ids.long(), mask, aux, last

@@ -150,7 +150,7 @@ class DumpWriter:
         return receipts
 
     def complete(self, samples: Samples, open_source: Callable[[], Source]) -> None:
-        """Store every sample that is not stored yet, calling `open_source()` if there is one, and write the manifest."""
+        """Store the samples that are still missing, and write the manifest. With none missing, no source is opened."""
         if self.finished:
             log.info(f"The dump in {self.folder} is complete")
             return self.tidy()

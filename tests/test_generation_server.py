@@ -1,0 +1,147 @@
+"""`generate.server` against a stand-in on loopback that answers with the last bytes of each prompt."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from miniatures import write_vision
+from PIL import Image
+from support import byte_tokenizer, specdraft
+
+from specdraft.generation import server
+
+TOKENIZER = byte_tokenizer()
+KEY = "sk-not-for-logs"
+
+
+class StandIn(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def send(self, status, body, **headers):
+        data = body.encode() if isinstance(body, str) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(data)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def do_GET(self):
+        if self.headers["Authorization"] != f"Bearer {KEY}":
+            return self.send(401, f"bad key {self.headers['Authorization']}")
+        self.send(200, {"data": [{"id": "served", "max_model_len": self.server.max_length}]})
+
+    def do_POST(self):
+        state, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with state.lock:
+            state.requests.append(body)
+            state.open += 1
+            state.most_open, number = max(state.most_open, state.open), len(state.requests)
+        time.sleep(0.01)
+        with state.lock:
+            state.open -= 1
+        text = TOKENIZER.decode(body["prompt"]).split("<|im_end|>")[-2][-3:] if "prompt" in body else "pic"
+        fault = state.fault(number, text)
+        if fault == "drop":
+            return None
+        if fault == "html":
+            return self.send(200, "<html>")
+        if isinstance(fault, int):
+            return self.send(fault, f"no luck with {KEY}", Retry_After=0.01)
+        ids = [*TOKENIZER.encode(text), 0][: body["max_tokens"]]
+        choice = {"text": text, "token_ids": ids, "finish_reason": "stop" if ids[-1] == 0 else "length"}
+        self.send(200, {"choices": [choice | (fault or {})]})
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setenv("SPECDRAFT_API_KEY", KEY)
+    monkeypatch.setattr(server, "FIRST_PAUSE", 0.001)
+    with ThreadingHTTPServer(("127.0.0.1", 0), StandIn) as state:
+        state.lock, state.requests, state.open, state.most_open = threading.Lock(), [], 0, 0
+        state.fault, state.max_length, state.handle_error = lambda *_: None, 4096, lambda *_: None
+        threading.Thread(target=state.serve_forever, args=(0.01,), daemon=True).start()
+        yield state
+        state.shutdown()
+
+
+@pytest.fixture
+def generate(stand_in, tiny_target, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"prompt": f"q{n:02}"}) + "\n" for n in range(12)))
+
+    def run(**changes):
+        keys = dict(target__path=tiny_target, data__path=tmp_path / "rows.jsonl", run__dir=tmp_path / "run")
+        keys |= dict(generate__server=f"http://127.0.0.1:{stand_in.server_port}/v1/", generate__concurrency=3)
+        specdraft("generate", **keys | changes)
+        lines = (tmp_path / "run/conversations.jsonl").read_text().splitlines()
+        return [json.loads(line)["messages"][-1] for line in lines]
+
+    return run
+
+
+def expected(numbers=range(12)):
+    return [
+        {"role": "assistant", "content": text, "token_ids": [*TOKENIZER.encode(text), 0], "finish_reason": "stop"}
+        for text in (f"q{n:02}" for n in numbers)
+    ]
+
+
+def test_passing_faults_cost_no_row(stand_in, generate, tmp_path, capsys):
+    faults = {2: 500, 3: 429, 5: "drop", 8: "html", 9: 503, 11: {"finish_reason": "abort"}}
+    stand_in.fault = lambda number, _: faults.get(number)
+    assert generate(generate__temperature=0.7, generate__top_p=0.9) == expected()
+    assert len(stand_in.requests) == 1 + 12 + len(faults) and 1 < stand_in.most_open <= 3
+    assert {(r["model"], r["temperature"], r["top_p"]) for r in stand_in.requests} == {("served", 0.7, 0.9)}
+    assert KEY not in capsys.readouterr().out + (tmp_path / "run/generation.json").read_text()
+
+
+def test_an_outage_stops_the_run_and_a_rerun_answers_the_rest(stand_in, generate, tmp_path):
+    stand_in.fault = lambda number, _: 503 if number > 6 else None
+    with pytest.raises(SystemExit, match="failed 3 times.*HTTP 503") as stop:
+        generate(generate__retries=2, generate__concurrency=1)
+    assert KEY not in str(stop.value)
+    stand_in.fault, stand_in.requests = lambda *_: None, []
+    assert generate() == expected() and len(stand_in.requests) == 1 + 7
+
+
+def test_a_refused_row_is_listed_and_refused_settings_stop_at_once(stand_in, generate, tmp_path):
+    stand_in.fault = lambda *_: 400
+    with pytest.raises(SystemExit, match="HTTP 400"):
+        generate()
+    assert len(stand_in.requests) == 1
+    stand_in.fault = lambda _, text: 400 if text == "q00" else None
+    assert generate() == expected(range(1, 12))
+    [skipped] = json.loads((tmp_path / "run/generation.json").read_text())["skipped"]
+    assert "rows.jsonl:1" in skipped and KEY not in skipped
+
+
+def test_the_servers_length_cuts_replies_and_they_are_marked(stand_in, generate):
+    stand_in.max_length = 24  # the prompts have 22 tokens
+    assert {(reply["finish_reason"], len(reply["token_ids"])) for reply in generate()} == {("length", 2)}
+
+
+def test_text_is_tokenised_where_the_server_gives_no_ids(stand_in, generate, capsys):
+    stand_in.fault = lambda *_: {"token_ids": None}
+    assert generate() == expected() and capsys.readouterr().out.count("no token ids") == 1
+
+
+def test_bad_settings_are_named(stand_in, generate, monkeypatch):
+    with pytest.raises(SystemExit, match="serves served; set generate.model"):
+        generate(generate__model="other")
+    with pytest.raises(SystemExit, match="no password"):
+        generate(generate__server="http://me:secret@127.0.0.1")
+    stand_in.fault = lambda *_: {"token_ids": [9999]}
+    with pytest.raises(SystemExit, match="another model"):
+        generate()
+    monkeypatch.setenv("SPECDRAFT_API_KEY", "wrong")
+    with pytest.raises(SystemExit, match="valid key in .SPECDRAFT_API_KEY"):
+        generate()
+
+
+def test_images_travel_as_data_urls(stand_in, generate, tmp_path):
+    Image.new("RGB", (16, 16), "red").save(tmp_path / "red.png")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "what", "image": "red.png"}) + "\n")
+    assert len(generate(target__path=write_vision(tmp_path / "target", "qwen3_vl"))) == 1
+    assert stand_in.requests[-1]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
