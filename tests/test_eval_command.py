@@ -88,7 +88,8 @@ def test_a_run_is_evaluated_on_all_turns_and_reported(ready, capsys):
     printed, replies = capsys.readouterr().out, replies_in(run)
     assert [reply["row"] for reply in replies] == [0, 0, 1, 2]
     assert [replies[i]["token_ids"] for i in (0, 2, 3)] == ready.replies
-    history = [("user", "the cat"), ("assistant", replies[0]["text"]), ("user", "and then?")]
+    said = ready.chat.tokenizer.decode(ready.replies[0], skip_special_tokens=True)
+    history = [("user", "the cat"), ("assistant", said), ("user", "and then?")]
     second = ready.chat.prompt([{"role": role, "content": content} for role, content in history])
     assert replies[1]["token_ids"] == greedy_tokens(ready.target, second, BUDGET)
 

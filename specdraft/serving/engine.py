@@ -80,6 +80,8 @@ class Engine:
         pool = ThreadPoolExecutor(self.config.batch_size)
         try:
             answers = list(pool.map(lambda i: self.ask(replies[i], stop_ids, seed + i), range(len(replies))))
+        except ValueError:
+            raise UserError("eval.server answered with something other than JSON") from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         try:
@@ -95,7 +97,8 @@ class Engine:
         except KeyError as error:
             raise UserError(f"eval.server's replies lack {error}; it needs a newer {self.name}") from None
         same = sum(theirs == ours.tokens[: ours.length] for theirs, ours in zip(tokens, replies, strict=True))
-        return {"name": self.name, "model": self.model, **figures(counters), "same_replies": same}
+        greedy = self.config.temperature == 0  # sampled replies have no reason to be equal
+        return {"name": self.name, "model": self.model, **figures(counters), "same_replies": same if greedy else None}
 
 
 def sglang_counters(meta: dict[str, Any], steps: int) -> Counters:

@@ -102,7 +102,8 @@ def decode_all(
                 for index, reply, *again in zip(batch, first.replies, *others, strict=True):
                     row, said = rows[index], reply.tokens[: reply.length]
                     scores.add(row, [[one] for one in (reply, *again)], questions[row].category)
-                    content = chat.tokenizer.decode(said[:-1] if said[-1] in chat.stop_ids else said)
+                    said = said[:-1] if said[-1] in chat.stop_ids else said
+                    content = chat.tokenizer.decode(said, skip_special_tokens=True)
                     histories[row] += [{"role": "assistant", "content": content}, *questions[row].follow_ups[turn:][:1]]
                 progress.update(len(batch))
     return scores.over_ranks(world)
