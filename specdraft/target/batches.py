@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ from specdraft.records import Sample
 from specdraft.target.skeleton import Skeleton
 
 PACKED = "specdraft_packed"
+DOCUMENT_LENGTHS: ContextVar[list[int]] = ContextVar("lengths")  # not every model hands its keywords on to attention
 CPU_TOKENS = 1024  # larger batches leave the processor's caches
 GPU_TOKENS = 32768
 
@@ -28,21 +30,15 @@ class Stop(Exception):
 
 
 def move(tree: Any, device: torch.device) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), tree)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), tree)
 
 
 def packed_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    document_lengths: list[int],
-    **options: Any,
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """Causal attention within each document of one row, with no work between documents."""
-    documents = zip(*(x.split(document_lengths, 2) for x in (query, key, value)), strict=True)
-    return torch.cat([sdpa_attention_forward(module, *qkv, mask, **options)[0] for qkv in documents], 1), None
+    documents = zip(*(x.split(DOCUMENT_LENGTHS.get(), 2) for x in (query, key, value)), strict=True)
+    return torch.cat([sdpa_attention_forward(module, *qkv, *mask, **options)[0] for qkv in documents], 1), None
 
 
 AttentionInterface.register(PACKED, packed_attention)
@@ -87,8 +83,10 @@ class Batcher:
             and not (self.alone or self.indexed)
             and not any(isinstance(module, nn.Conv1d) for module in modules)
         )
-        # Plain attention needs memory in proportion to the length, so it takes a document whole.
-        self.cuts = not self.alone and (self.indexed or "linear_attention" in kinds)
+        # Plain attention needs memory in proportion to the length, so it takes a document whole. So do Mamba layers,
+        # which ignore their cached state when they are given several tokens.
+        delta_rule = "linear_attention" in kinds and hasattr(text, "linear_conv_kernel_dim")
+        self.cuts = not self.alone and (self.indexed or delta_rule)
         has_experts = any(hasattr(module, "_apply_gate") for module in modules)
         self.slack = 0 if on_cpu else 4096 if has_experts else 256  # padding that costs less than one more call
 
@@ -172,7 +170,9 @@ class Batcher:
             inputs["cache" if "cache" in self.arguments else "past_key_values"] = cache
         config = self.skeleton.decoder.config
         usual = config._attn_implementation
-        config._attn_implementation_internal = PACKED if "document_lengths" in inputs else usual
+        if lengths := inputs.pop("document_lengths", None):
+            DOCUMENT_LENGTHS.set(lengths)
+            config._attn_implementation_internal = PACKED
         try:
             return self.skeleton.decoder(**inputs)[0]
         finally:

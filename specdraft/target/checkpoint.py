@@ -66,7 +66,10 @@ def read_header(file: Path) -> dict[str, Stored]:
 
 
 def find_file(path: str, name: str) -> Path | None:
-    found = cached_file(path, name, _raise_exceptions_for_missing_entries=False)
+    # Offline, a file that a repository lacks looks like a connection error.
+    found = cached_file(
+        path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
     return Path(found) if found else None
 
 

@@ -24,14 +24,14 @@ class Outputs(defaultdict):
 
 
 def end_modules(skeleton: Skeleton) -> tuple[nn.Module, nn.Module | None, nn.Module]:
+    width = skeleton.text.hidden_size
     norms = [child for child in skeleton.decoder.children() if "Norm" in type(child).__name__]
+    norms = [norm for norm in norms if all(parameter.numel() == width for parameter in norm.parameters())]
     embedding, head = skeleton.model.get_input_embeddings(), skeleton.model.get_output_embeddings()
+    shapes = {getattr(end, "weight", torch.empty(0)).shape[1:] for end in (embedding, head)}
     require(
-        all(
-            getattr(end, "weight", torch.empty(0)).shape[1:] == (skeleton.text.hidden_size,)
-            for end in (embedding, head)
-        ),
-        f"{skeleton.text.model_type} has no embedding and head of its layers' width for a draft to share",
+        shapes == {(width,)} and head.state_dict().keys() <= {"weight", "bias"},
+        f"{skeleton.text.model_type} has no plain embedding and head of its layers' width for a draft to share",
     )
     return embedding, norms[-1] if norms else None, head
 

@@ -26,8 +26,8 @@ class Fp8:
         out, scale = self.data.to(dtype), self.scale.float()
         (rows, columns), (height, width) = out.shape[-2:], self.block
         if rows % height or columns % width:
-            scale = scale.repeat_interleave(height, -2)[..., :rows, :]
-            return out.mul_(scale.repeat_interleave(width, -1)[..., :columns])
+            scale = scale.repeat_interleave(width, -1)[..., :columns]
+            return out.mul_(scale.repeat_interleave(height, -2)[..., :rows, :])
         out.view(*out.shape[:-2], -1, height, columns // width, width).mul_(scale[..., :, None, :, None])
         return out
 

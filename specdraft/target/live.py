@@ -14,7 +14,7 @@ from specdraft.ranks import World
 from specdraft.records import Features, Sample, Samples
 from specdraft.target.batches import Batch, Batcher, move
 from specdraft.target.info import describe
-from specdraft.target.plan import RESIDENT, TEMPORARIES, gigabytes, plan_stream
+from specdraft.target.plan import RESIDENT, gigabytes, plan_stream, temporary_bytes
 from specdraft.target.resident import FINAL, Keep, Resident, mean_of_streams
 from specdraft.target.skeleton import CPU, Skeleton
 from specdraft.target.stream import Loader, Streamed, layer_bundles
@@ -41,7 +41,7 @@ class LiveTarget:
         self.info = describe(skeleton)
         self.require_positions(int(samples.lengths.max(initial=0)))
         self.mode = mode_for(skeleton.target, size, min(world.gather(world.device_memory)))
-        self.batcher = Batcher(skeleton, int(TEMPORARIES * world.device_memory))
+        self.batcher = Batcher(skeleton, temporary_bytes(world))
         if self.batcher.slow_kda and world.device.type == "cuda":
             log.warning("fla-core is not installed: linear attention runs on transformers' far slower torch code")
         self.runner: Resident | Streamed

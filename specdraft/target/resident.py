@@ -19,7 +19,9 @@ from specdraft.target.skeleton import Skeleton, find_layers
 from specdraft.target.weights import check, load
 
 FINAL = "final"
-Keep = Callable[[Batch, int | str, Tensor], None]  # sees each layer's input by its number, and the final state
+LOOPS = "the target does not run each of its layers once and in order, so aux layers have no meaning for it"
+# Sees each layer's input under its number, the last layer's output under the next number, and the final state.
+Keep = Callable[[Batch, int | str, Tensor], None]
 
 
 def load_whole(skeleton: Skeleton) -> PreTrainedModel:
@@ -43,6 +45,10 @@ def load_model(target: TargetConfig, device: torch.device) -> PreTrainedModel:
 
 def layer_input(arguments: tuple, keywords: dict[str, Any]) -> Tensor:
     return arguments[0] if arguments else keywords["hidden_states"]
+
+
+def layer_output(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
 
 
 def mean_of_streams(hidden: Tensor, width: int) -> Tensor:
@@ -93,9 +99,20 @@ class Resident:
         load_whole(self.skeleton)
 
     def run(self, batches: Sequence[Batch], keep: Keep) -> None:
-        layers = self.skeleton.layers
+        layers, visits = self.skeleton.layers, list[int]()
+
+        def see(batch: Batch, number: int, hidden: Tensor) -> None:
+            visits.append(number)
+            keep(batch, number, hidden)
+
+        def see_last(batch: Batch, _: nn.Module, __: tuple, output: Any) -> None:
+            keep(batch, len(layers), layer_output(output))
+
         for batch in batches:
             cache = DynamicCache(config=self.skeleton.text) if len(batch.chunks) > 1 else None
-            with watch(layers, range(len(layers)), partial(keep, batch)):
+            with watch(layers, range(len(layers)), partial(see, batch)) as hooks:
+                hooks.enter_context(layers[-1].register_forward_hook(partial(see_last, batch)))
                 for inputs in batch.chunks:
+                    visits.clear()
                     keep(batch, FINAL, self.batcher.call(inputs, cache))
+                    require(visits == list(range(len(layers))), LOOPS)

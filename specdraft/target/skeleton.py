@@ -58,6 +58,10 @@ class Recipe:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
+def dtype_name(target: TargetConfig, device: torch.device) -> str:
+    return target.dtype if target.dtype != "auto" else "float32" if device.type == "cpu" else "bfloat16"
+
+
 def read_config(target: TargetConfig) -> Any:
     path = target.path
     if not path:
@@ -88,13 +92,13 @@ def fp8_block(quantization: dict[str, Any]) -> tuple[int, int] | None:
 
 def find_layers(model: PreTrainedModel) -> tuple[PreTrainedModel, nn.ModuleList]:
     """The text decoder without its head, and its layers."""
-    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    counts = [getattr(model.config.get_text_config(), name, None) for name in ("num_hidden_layers", "num_layers")]
     owners = [module for module in model.get_decoder().modules() if isinstance(module, PreTrainedModel)]
     found = [
         (owner, child)
         for owner in owners
         for child in owner.children()
-        if isinstance(child, nn.ModuleList) and len(child) == count
+        if isinstance(child, nn.ModuleList) and len(child) in counts
     ]
     require(found, f"{model.config.model_type} has no list of decoder layers to take states from")
     return max(found, key=lambda pair: sum(parameter.numel() for parameter in pair[1].parameters()))
@@ -104,8 +108,7 @@ class Skeleton:
     def __init__(self, target: TargetConfig, device: torch.device = CPU) -> None:
         config = read_config(target)
         self.target, self.device, self.text = target, device, config.get_text_config()
-        automatic = "float32" if device.type == "cpu" else "bfloat16"
-        self.dtype: torch.dtype = getattr(torch, automatic if target.dtype == "auto" else target.dtype)
+        self.dtype: torch.dtype = getattr(torch, dtype_name(target, device))
         declared = [vars(part).pop("quantization_config", None) for part in (config, self.text)]
         self.block = fp8_block(declared[0] or declared[1] or {})
         self.model = self.build(config)

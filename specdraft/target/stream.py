@@ -22,9 +22,11 @@ from specdraft.errors import require
 from specdraft.ranks import World
 from specdraft.target.batches import Batch, Batcher, Stop, move
 from specdraft.target.checkpoint import on_stream, read_span
-from specdraft.target.resident import FINAL, Keep, layer_input
+from specdraft.target.resident import FINAL, LOOPS, Keep, layer_input, layer_output
 from specdraft.target.skeleton import CPU, Skeleton
 from specdraft.target.weights import ALIGNMENT, Bundle, install, load, release
+
+ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed after torch 2.11
 
 
 def layer_bundles(skeleton: Skeleton) -> list[Bundle]:
@@ -62,7 +64,7 @@ class Loader:
                 if size <= self.spare:
                     self.shares[number], self.spare = mine.clone(), self.spare - size
             if world.size > 1:
-                dist.all_gather(list(slot[: size * world.size].split(size)), mine)
+                ALL_GATHER(slot[: size * world.size], mine)
         if self.stream:
             self.stream.synchronize()
         return slot
@@ -106,18 +108,24 @@ class Streamed:
 
     def step(self, number: int, inputs: dict[str, Any], before: Any, cache: Any, see: Callable) -> Any:
         """Layer `number`'s output for one chunk, given the output of the layer before it."""
-        layers = self.skeleton.layers
+        layers, blank, visits = self.skeleton.layers, tree_map_only(Tensor, poisoned, before), list[int]()
+
+        def skip(earlier: int, /, *_: Any, **__: Any) -> Any:
+            visits.append(earlier)
+            return before if earlier == number - 1 else blank
 
         def run(*arguments: Any, **keywords: Any) -> Any:
+            require(visits == list(range(number)), LOOPS)
+            visits.append(number)
             see(number, layer_input(arguments, keywords))
             output = self.forwards[number](*arguments, **keywords)
             if number + 1 < len(layers):
                 raise Stop(output)
+            see(number + 1, layer_output(output))
             return output
 
-        blank = tree_map_only(Tensor, poisoned, before)
         for earlier in range(number):
-            layers[earlier].forward = lambda *_, out=before if earlier == number - 1 else blank, **__: out
+            layers[earlier].forward = partial(skip, earlier)
         layers[number].forward = run
         try:
             see(FINAL, self.batcher.call(inputs, cache))
