@@ -77,6 +77,7 @@ def load_config(arguments: Sequence[str]) -> Config:
     try:
         with initialize_config_dir(str(CONFIGS), version_base=None):
             chosen = compose("config", groups)
+        OmegaConf.set_struct(chosen, False)  # mappings such as data.columns take any key; the schema checks the rest
         tree = OmegaConf.merge(OmegaConf.structured(Config), chosen, *map(OmegaConf.load, files))
         for key, value in values:
             # Paths hold spaces, commas and stars, so a scalar reaches the schema as typed and is converted there.
