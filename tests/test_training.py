@@ -20,6 +20,7 @@ from training_support import (
     contents,
     curve,
     infinite_gradients,
+    killed_while_waiting,
     metrics,
     poisoned,
     weight_bytes,
@@ -124,6 +125,14 @@ def test_a_signal_saves_and_the_same_command_goes_on(train, unbroken, tmp_path, 
     train(tmp_path)
     assert "Resuming from step 3" in capsys.readouterr().out
     assert weight_bytes(tmp_path) == weight_bytes(unbroken) and curve(tmp_path) == curve(unbroken)
+
+
+def test_a_signal_saves_while_a_streamed_target_keeps_the_loop_waiting(train, tmp_path):
+    with killed_while_waiting(tmp_path / "cut", 4), pytest.raises(SystemExit, match="killed"):
+        train(tmp_path / "cut", target__mode="stream")
+    assert checkpoints(tmp_path / "cut") == ["step-000003"]
+    cut, whole = train(tmp_path / "cut", target__mode="stream"), train(tmp_path / "whole", target__mode="stream")
+    assert weight_bytes(cut) == weight_bytes(whole) and curve(cut) == curve(whole)
 
 
 def test_a_run_can_be_made_longer(train, tmp_path):

@@ -61,6 +61,7 @@ def two(root, keys, variants):
         ("two-ring", "none", SHARDED | dict(attention="usp", attention__ring=2)),
         *((f"two-{name}", name if name == "infinite" else "none", more) for name, more in variants.items()),
         ("two-poison", "poison", {}),
+        ("two-waiting", "waiting", {}),
         ("stopped", "sigterm", SHARDED),
         ("two-resumed", "sigterm", {}),
         ("two-resumed", "none", {}),
@@ -99,6 +100,7 @@ def test_ranks_reduce_once_a_step_and_share_the_optimizer(two):
 def test_faults_reach_every_rank(root, two):
     assert [rank["result"] for rank in two["stopped"]] == [False, False]
     assert checkpoints(root / "stopped") == ["step-000003"]
+    assert checkpoints(root / "two-waiting") == ["step-000002"]
     assert all("not finite" in rank["result"] for rank in two["two-poison"])
     assert all("different run" in rank["result"] for rank in two["two-sharded"])
 

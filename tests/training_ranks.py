@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch.distributed as dist
-from training_support import before_step, infinite_gradients, poisoned
+from training_support import before_step, infinite_gradients, killed_while_waiting, poisoned
 
 from specdraft.cli import load_config
 from specdraft.commands.train import train
@@ -21,6 +21,7 @@ FAULTS = {
     "none": nullcontext,
     "sigterm": lambda: before_step(3, lambda: os.kill(os.getpid(), signal.SIGTERM)),
     "infinite": lambda: infinite_gradients({2}),
+    "waiting": lambda: killed_while_waiting(Path(sys.argv[1]).with_name("two-waiting"), 3),
     "poison": lambda: poisoned(range(1000)),
 }
 
@@ -28,7 +29,7 @@ with join_world() as world:
     outcomes = []
     for job in json.loads(Path(sys.argv[1]).read_text()):
         with (
-            FAULTS[job["fault"] if world.rank == world.size - 1 else "none"](),
+            FAULTS[job["fault"] if world.rank == world.size - 1 or job["fault"] == "waiting" else "none"](),
             mock.patch.object(optimizer, "orthogonalize", wraps=optimizer.orthogonalize) as orthogonalize,
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce,
         ):

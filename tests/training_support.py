@@ -1,13 +1,19 @@
 """Reading a run's results, and faults to put in its way."""
 
 import dataclasses
+import itertools
 import json
+import os
+import signal
+import time
 from contextlib import contextmanager
 from unittest import mock
 
 from safetensors.torch import load_file
 
 from specdraft.commands import train as command
+from specdraft.errors import UserError
+from specdraft.training import loop, stopping
 from specdraft.training.loop import Trainer
 
 
@@ -71,6 +77,23 @@ def before_step(step, act):
         return learn(self, *arguments)
 
     with mock.patch.object(Trainer, "learn", wrapped):
+        yield
+
+
+@contextmanager
+def killed_while_waiting(run_dir, step):
+    """SIGTERM comes while the loop waits for the states of `step`, which never come."""
+    read_groups = loop.read_groups
+
+    def stalling(*arguments):
+        yield from itertools.islice(read_groups(*arguments), step)
+        os.kill(os.getpid(), signal.SIGTERM)
+        deadline = time.monotonic() + 60
+        while not (run_dir / f"checkpoints/step-{step - 1:06}").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        raise UserError("killed")
+
+    with mock.patch.object(loop, "read_groups", stalling), mock.patch.object(stopping, "PATIENCE", 0):
         yield
 
 

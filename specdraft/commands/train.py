@@ -47,14 +47,14 @@ def train(config: Config, world: World) -> bool:
         stack.enter_context(folder.locked())
         trainer = set_up(config, world, folder, info)
         done, total = trainer.progress.step, trainer.plan.total_steps
-        run_id, tracker = folder.claim(), None
+        run_id = folder.claim()
         describe(trainer)
         if world.is_main:
-            tracker = stack.enter_context(closing(Tracker(folder.path, done, total)))
+            trainer.tracker = stack.enter_context(closing(Tracker(folder.path, done, total)))
             if config.train.wandb_project:
                 settings = folder.settings | {"train.lr": trainer.rate, "train.batch_tokens": trainer.plan.batch_tokens}
-                tracker.start_wandb(config.train.wandb_project, run_id, settings | asdict(trainer.draft.spec))
-        if finished := trainer.run(tracker):
+                trainer.tracker.start_wandb(config.train.wandb_project, run_id, settings | asdict(trainer.draft.spec))
+        if finished := trainer.run():
             on_main(world, lambda: write_draft(trainer, folder.path / "draft"))
     if finished:
         summarize(trainer, folder.path / "draft")

@@ -169,7 +169,7 @@ def sync_folder(folder: Path) -> None:
 
 
 class Saver:
-    """Writes one checkpoint at a time, in the background. Every rank makes the same calls."""
+    """Writes one checkpoint at a time, in the background. Every rank makes the same calls, unless `alone`."""
 
     def __init__(self, run_dir: Path, keep: int, world: World, resumed: Path | None) -> None:
         self.run_dir, self.keep, self.world = run_dir, keep, world
@@ -191,10 +191,10 @@ class Saver:
     def folder(self, step: int) -> Path:
         return self.root / f"step-{step:06}"
 
-    def save(self, step: int, tensors: dict[str, Tensor], manifest: dict[str, Any]) -> None:
+    def save(self, step: int, tensors: dict[str, Tensor], manifest: dict[str, Any], alone: bool) -> None:
         self.wait()
         copies = {name: value.detach().to("cpu", copy=True) for name, value in tensors.items()}
-        self.pending = self.thread.submit(self.write, self.folder(step), copies, json.loads(json.dumps(manifest)))
+        self.pending = self.thread.submit(self.write, self.folder(step), copies, manifest, alone or self.group is None)
 
     def wait(self, block: bool = True) -> None:
         """Raises if the last save has failed."""
@@ -202,15 +202,15 @@ class Saver:
             pending, self.pending = self.pending, None
             pending.result()
 
-    def write(self, folder: Path, tensors: dict[str, Tensor], manifest: dict[str, Any]) -> None:
+    def write(self, folder: Path, tensors: dict[str, Tensor], manifest: dict[str, Any], alone: bool) -> None:
         scratch = folder.with_name(f".{folder.name}")
         try:
             writer = dcp.FileSystemWriter(scratch, per_thread_copy_ahead=0)
-            dcp.save(tensors, storage_writer=writer, process_group=self.group, no_dist=self.group is None)
+            dcp.save(tensors, storage_writer=writer, process_group=self.group, no_dist=alone)
             if self.world.is_main:
                 files = {path.name: sha256(path) for path in sorted(scratch.iterdir())}
-                shards = sum(name.endswith(".distcp") for name in files)
-                require(shards == self.world.size, f"run.dir ({self.run_dir}) must be on a disk that all nodes share")
+                all_here = alone or sum(name.endswith(".distcp") for name in files) == self.world.size
+                require(all_here, f"run.dir ({self.run_dir}) must be on a disk that all nodes share")
                 manifest = {"version": VERSION, **manifest, "files": files}
                 write_json(scratch / MANIFEST, manifest | {"seal": seal(manifest)})
                 sync_folder(scratch)

@@ -1,16 +1,11 @@
 """The training loop."""
 
-import logging
 import math
-import os
-import signal
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from threading import Event
 from typing import Any, NamedTuple
 
 import torch
@@ -28,11 +23,10 @@ from specdraft.training.feed import Group, Later, calibrate, on_host, read_group
 from specdraft.training.layouts import Replicated, Sharded
 from specdraft.training.optimizer import Optimizer, default_rate, schedule
 from specdraft.training.plan import Plan
+from specdraft.training.stopping import Stop
 from specdraft.training.tracker import Tracker
 
-log = logging.getLogger(__name__)
 SAVE_SECONDS = 600
-LAUNCHER = os.getppid()
 FEW_BAD_SAMPLES = 3  # never stop a run, whatever their share
 
 
@@ -66,27 +60,6 @@ class Unread(NamedTuple):
 
     line: dict[str, Any]
     values: Later  # the sums, then the gradient norm
-
-
-@contextmanager
-def catching_signals() -> Iterator[Event]:
-    stop = Event()
-
-    def ask_to_stop(number: int, _: object) -> None:
-        stop.set()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait for the checkpoint
-
-    handlers = {number: signal.signal(number, ask_to_stop) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield stop
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-
-def launcher_is_gone() -> bool:
-    """torchrun's workers outlive a SIGKILL of torchrun, and would hold run.dir against the next job."""
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.getppid() != LAUNCHER
 
 
 class Trainer:
@@ -136,29 +109,31 @@ class Trainer:
             load_tensors(resumed, self.optimizer.tensors())
         self.saver = Saver(Path(config.run.dir), train.keep, world, resumed)
         self.unread: deque[Unread] = deque()
+        self.tracker: Tracker | None = None
+        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
 
-    def run(self, tracker: Tracker | None) -> bool:
+    def run(self) -> bool:
         """Train to the end of the plan, or until a signal. Returns whether the end was reached."""
         train, progress, plan = self.config.train, self.progress, self.plan
-        saved_at = time.monotonic()
-        with catching_signals() as stop, closing(self.groups), self.saver.thread:
+        with closing(self.groups), Stop(self.rescue) as stop, self.saver.thread:
             for epoch, indices in plan.steps(progress.step):
                 start = time.perf_counter()
-                group = next(self.groups)
+                with stop.idle():
+                    group = next(self.groups)
                 waited = time.perf_counter() - start
                 progress.step += 1
                 progress.samples += len(indices)
                 progress.tokens += int(plan.lengths[indices].sum())
                 line = self.learn(group, epoch)
 
-                overdue = train.save_every is None and time.monotonic() - saved_at > SAVE_SECONDS
-                votes = self.world.gather(Vote(group.bad, waited, stop.is_set() or launcher_is_gone(), overdue))
+                overdue = train.save_every is None and time.monotonic() - self.saved_at > SAVE_SECONDS
+                votes = self.world.gather(Vote(group.bad, waited, stop.is_asked(), overdue))
                 self.count_bad([index for vote in votes for index in vote.bad_samples])
                 last, stopping = progress.step == plan.total_steps, any(vote.stop for vote in votes)
                 evaluate = len(plan.held_out) > 0 and (last or progress.step % self.eval_every == 0)
                 save = last or stopping or any(vote.save for vote in votes)
                 save |= bool(train.save_every and progress.step % train.save_every == 0)
-                self.report(tracker, leave=1)
+                self.report(leave=1)
                 if evaluate or save:
                     self.unread[0].values.get()  # the device's time belongs to this step
                 took = time.perf_counter() - start
@@ -170,12 +145,9 @@ class Trainer:
                 if evaluate:
                     line |= self.evaluate()
                 if evaluate or save:
-                    self.report(tracker, leave=0)
+                    self.report(leave=0)
                 if save or progress.best_step == progress.step:
-                    if tracker:
-                        tracker.sync()
                     self.save()
-                    saved_at = time.monotonic()
                 self.saver.wait(block=False)
                 if stopping:
                     break
@@ -193,9 +165,9 @@ class Trainer:
         self.unread.append(Unread(line, Later(torch.cat([sums.values, norm[None]]))))
         return line
 
-    def report(self, tracker: Tracker | None, leave: int) -> None:
+    def report(self, leave: int) -> None:
         """Read the results of all but the last `leave` steps."""
-        progress = self.progress
+        progress, tracker = self.progress, self.tracker
         while len(self.unread) > leave:
             line, later = self.unread.popleft()
             sums, norm = Sums(later.get()[:-1]), float(later.get()[-1])
@@ -234,7 +206,16 @@ class Trainer:
             progress.best_accept_length, progress.best_step = counters.accept_length, progress.step
         return {"accept_length": counters.accept_length, **asdict(counters)}
 
-    def save(self) -> None:
+    def rescue(self) -> None:
+        """Save without the other ranks, which may be inside the target's collectives."""
+        if self.world.is_main and not isinstance(self.layout, Sharded) and self.progress.step > self.saved_step:
+            self.report(leave=0)
+            self.save(alone=True)
+
+    def save(self, alone: bool = False) -> None:
+        if self.tracker:
+            self.tracker.sync()
         target = {"path": self.info.path, "identity": self.info.identity}
         manifest = {"target": target, "spec": asdict(self.draft.spec), "progress": asdict(self.progress)}
-        self.saver.save(self.progress.step, draft_tensors(self.draft) | self.optimizer.tensors(), manifest)
+        self.saver.save(self.progress.step, draft_tensors(self.draft) | self.optimizer.tensors(), manifest, alone)
+        self.saved_step, self.saved_at = self.progress.step, time.monotonic()

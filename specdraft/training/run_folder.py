@@ -32,8 +32,8 @@ def on_main(world: World, work: Callable[[], T]) -> T:
     outcome: Any = None
     try:
         outcome = work() if world.is_main else None
-    except UserError as error:
-        outcome = error
+    except (UserError, OSError) as error:
+        outcome = UserError(str(error))
     outcome = world.gather(outcome)[0]
     if isinstance(outcome, UserError):
         raise outcome
