@@ -196,7 +196,8 @@ def test_an_interrupted_run_resumes_on_two_ranks(keys, unbroken, tmp_path, monke
     assert_dump_of_replies(tmp_path, keys["target__path"])
 
 
-def test_image_rows_are_answered_and_dumped(tmp_path):
+def test_image_rows_are_answered_and_dumped(tmp_path, monkeypatch):
+    monkeypatch.setattr("specdraft.generation.rewrite.open_target", lambda *_: pytest.fail("the target ran twice"))
     target, folder = write_vision(tmp_path / "target", "qwen3_vl"), tmp_path / "run"
     rows = [{"prompt": "plain"}]
     for colour in ("red", "blue"):

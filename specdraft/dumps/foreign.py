@@ -70,8 +70,9 @@ class ForeignDump:
             )
             require(self.info.config.get("rms_norm_eps"), "vLLM's files can be imported only for targets with RMSNorm")
             self.norm, data = load_ends(config.target, torch.device("cpu")).norm, load_samples(config, world)
-            for ids, mask in map(data.tokens, range(len(data))):
-                self.masks[content_key(torch.tensor(ids))] = torch.tensor(mask)
+            for index in range(len(data)):
+                ids, mask = map(torch.tensor, data.tokens(index))
+                self.masks[content_key(ids.long())] = mask
         self.paths, sizes, digest = [], [], hashlib.sha256()
         for path in tqdm(paths, "scan", unit="file", disable=not world.is_main):
             ids, mask, _, last = self.trimmed(path)

@@ -34,7 +34,9 @@ def file_hash(path: Path) -> str:
 
 
 def content_key(*tensors: Tensor) -> str:
-    return hashlib.sha256(b"".join(tensor.long().numpy().tobytes() for tensor in tensors)).hexdigest()[:32]
+    return hashlib.sha256(
+        b"".join(tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors)
+    ).hexdigest()[:32]
 
 
 def stored_bytes(tokens: Any, supervised: Any, width: int, dtype: str) -> Any:

@@ -36,7 +36,7 @@ from specdraft.dumps.format import (
 from specdraft.errors import UserError, require
 from specdraft.files import replacing, write_json
 from specdraft.ranks import World
-from specdraft.records import Features, Samples, Source, TargetInfo
+from specdraft.records import Features, Sample, Samples, Source, TargetInfo
 from specdraft.target.info import read_info
 from specdraft.target.skeleton import Skeleton
 
@@ -90,6 +90,7 @@ class DumpWriter:
         self.writing: Future[None] | None = None
         self.held: list[dict[str, Tensor]] = []
         self.held_bytes = 0
+        self.keys: list[str] = []  # of the held samples, when generation offers them
         world.barrier()  # all have looked at the folder before rank 0 changes it
 
     def begin(self, needed: float, advice: str = "") -> None:
@@ -130,36 +131,37 @@ class DumpWriter:
         receipt["shard"] = {"file": path.name, "bytes": path.stat().st_size, "sha256": file_hash(path)}
         write_json(path.with_suffix(".receipt"), receipt)
 
-    def offer(self, features: Features) -> None:
+    def offer(self, sample: Sample, features: Features) -> None:
         """Keep states that generation computed. The sample's index is not known yet, so its contents name it."""
         self.hold(features)
+        self.keys.append(sample_key(sample))
         if self.held_bytes >= (self.shard_bytes or 8 * SMALLEST_SHARD):
             self.flush_offered()
 
     def flush_offered(self) -> None:
         if self.held:
-            keys = [content_key(sample["input_ids"], sample["loss_mask"]) for sample in self.held]
-            self.flush(f"generated-{uuid.uuid4().hex[:12]}", keys=keys)
+            self.flush(f"generated-{uuid.uuid4().hex[:12]}", keys=self.keys)
+            self.keys = []
 
-    def receipts(self) -> list[dict[str, Any]]:
+    def receipts(self, digest: str) -> list[dict[str, Any]]:
         """What all ranks have written so far."""
         self.wait()
         self.world.barrier()
         receipts = [json.loads(path.read_bytes()) for path in sorted(self.folder.glob("*.receipt"))]
         self.world.barrier()
-        return receipts
+        return [receipt for receipt in receipts if receipt.get("data", digest) == digest]  # replies can be edited
 
     def complete(self, samples: Samples, open_source: Callable[[], Source]) -> None:
         """Store the samples that are still missing, and write the manifest. With none missing, no source is opened."""
         if self.finished:
+            same = read_manifest(self.folder / MANIFEST)["data"] == samples.digest
+            require(same, f"{self.folder} holds a dump of other data; use another folder")
             log.info(f"The dump in {self.folder} is complete")
             return self.tidy()
         self.flush_offered()
-        receipts = self.receipts()
+        receipts = self.receipts(samples.digest)
         offered = match_offered(samples, receipts)
-        sizes = stored_bytes(
-            samples.lengths.astype(int), samples.supervised.astype(int), self.info.hidden_size, self.dtype
-        )
+        sizes = stored_bytes(samples.lengths, samples.supervised, self.info.hidden_size, self.dtype)
         limit = self.shard_bytes or np.clip(sizes.sum() / 1024, SMALLEST_SHARD, LARGEST_SHARD)
         plan = runs([index for index in range(len(samples)) if index not in offered], sizes, limit)
         written = {receipt["shard"]["file"] for receipt in receipts}
@@ -167,7 +169,7 @@ class DumpWriter:
         if shards:
             self.begin(sum(sizes[run].sum() for _, run in shards))
             self.compute(shards, open_source())
-            receipts = self.receipts()
+            receipts = self.receipts(samples.digest)
         if self.world.is_main:
             self.write_manifest(samples, receipts, offered)
         self.tidy()
@@ -184,7 +186,7 @@ class DumpWriter:
                 for features in itertools.chain.from_iterable(itertools.islice(results, len(its_groups))):
                     self.hold(features)
                     bar.update(len(features.input_ids))
-                self.flush(name, samples=run)
+                self.flush(name, samples=run, data=source.samples.digest)
         for _ in results:  # a streamed target needs this rank until the others are done
             pass
 
@@ -223,15 +225,15 @@ class DumpWriter:
         self.world.barrier()
 
 
+def sample_key(sample: Sample) -> str:
+    return content_key(sample.input_ids, sample.loss_mask, *sample.media.values())
+
+
 def match_offered(samples: Samples, receipts: list[dict[str, Any]]) -> dict[int, str]:
     """The content key of each sample whose states generation stored."""
     keys = {key for receipt in receipts for key in receipt.get("keys", ())}
-    found = {}
-    for index in range(len(samples) if keys else 0):
-        sample = samples[index]
-        if (key := content_key(sample.input_ids, sample.loss_mask)) in keys and not sample.media:
-            found[index] = key
-    return found
+    named = ((index, sample_key(samples[index])) for index in range(len(samples) if keys else 0))
+    return {index: key for index, key in named if key in keys}
 
 
 def computed_in(config: Config, world: World) -> str:

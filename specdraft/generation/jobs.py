@@ -4,9 +4,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
-from specdraft.records import Sample
+from specdraft.records import Features, Sample
 
 
 @dataclass(frozen=True)
@@ -23,7 +21,7 @@ class Reply:
     token_ids: list[int]  # with the stop token, if it stopped
     stopped: bool
     overrun: list[int] = field(default_factory=list)  # what the target wrote after that
-    states: Tensor | None = None  # [prompt + reply, 4 * Ht] on the host: aux, then final
+    states: Features | None = None  # of the prompt and the reply, on the host
 
 
 # One conversation. It yields a request for each turn and is sent the reply, or thrown the reason why there is none.

@@ -74,7 +74,10 @@ class Journal:
                 len(places) == rows, f"{self.parts} holds {len(places)} of {rows} rows; do all ranks share run.dir?"
             )
             problems: dict[str, list[str]] = {"skipped": [], "shortened": []}
-            with replacing(self.output) as scratch, scratch.open("w", encoding="utf-8") as output:
+            with (
+                replacing(self.output) as scratch,
+                scratch.open("w", encoding="utf-8", errors="backslashreplace") as output,
+            ):
                 for path, offset in map(places.__getitem__, range(rows)):
                     with path.open("rb") as file:
                         file.seek(offset)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from specdraft.config.dump import GenerateConfig
-from specdraft.generation.jobs import Job, Request, advance
+from specdraft.generation.jobs import Job, Reply, Request, advance
 from specdraft.generation.lockstep import LockstepBatch
 from specdraft.generation.paged import PagedBatch, cache_shapes
 from specdraft.generation.rows import Row, choose
 from specdraft.ranks import World
-from specdraft.records import Sample, TargetInfo
+from specdraft.records import Features, Sample, TargetInfo
 from specdraft.target.resident import Capture
 
 WINDOW_BATCHES = 8  # prompts are prepared this far ahead, so that similar ones can be put together
@@ -45,7 +45,7 @@ class LocalEngine:
             return self.model(**inputs), None
         with Capture(self.model, self.capture) as seen:
             output = self.model(**inputs)
-        return output, torch.cat([seen.aux, seen.final], -1).cpu()
+        return output, torch.cat([seen.aux, seen.final, seen.embeds], -1).cpu()
 
     def window(self, jobs: Iterator[Job]) -> list[Row]:
         rows: list[Row] = []
@@ -57,6 +57,16 @@ class LocalEngine:
             if len(rows) >= WINDOW_BATCHES * self.config.batch_size or pixel_bytes >= WINDOW_PIXEL_BYTES:
                 break
         return rows[::-1]
+
+    def reply(self, row: Row) -> Reply:
+        end, features = row.limit - row.overrun, None
+        if row.states is not None:
+            ids, width = torch.tensor(row.tokens), row.states.shape[1] // 5
+            aux, final, embeds = row.states[: len(ids)].split([3 * width, width, width], 1)
+            places = (ids == self.model.config.image_token_id).nonzero()[:, 0] if row.has_images else None
+            mask = torch.arange(len(ids)) >= row.prompt_length
+            features = Features(ids, mask, aux, final, places, None if places is None else embeds[places])
+        return Reply(row.tokens[row.prompt_length : end], row.stopped, row.tokens[end:], features)
 
     @torch.no_grad()
     def run(self, jobs: Iterable[Job]) -> None:
@@ -75,7 +85,7 @@ class LocalEngine:
             done = [r for r in batch.rows if r.is_over and (not self.capture or r.cached == len(r.tokens))]
             batch.retire(done)
             for row in done:
-                if request := advance(row.job, row.reply()):
+                if request := advance(row.job, self.reply(row)):
                     waiting.append(Row(row.job, request, self.config.overrun))
 
     def answer(self, prompts: Sequence[Sample], seed: int = 0) -> list[list[int]]:

@@ -46,7 +46,7 @@ class LockstepBatch:
         end = start + 1 if start else len(first.tokens)
         inputs = {"logits_to_keep": 1, "position_ids": torch.arange(start, end, device=device)[None] + first.shift}
         inputs = {name: value for name, value in inputs.items() if name in self.accepted}
-        if first.media and not start:
+        if first.media:
             inputs.pop("position_ids", None)
             inputs |= first.image_inputs(self.model)
         elif "position_ids" in inputs:
@@ -54,8 +54,8 @@ class LockstepBatch:
         ids = torch.tensor([row.tokens[start:end] for row in self.rows], device=device)
         output, states = forward(input_ids=ids, use_cache=True, **{self.cache_name: self.cache}, **inputs)
         self.cache = getattr(output, self.cache_name)
-        if first.media and not start:
-            first.note_positions(self.model)
+        if first.media:
+            first.images_seen(self.model)
         for number, row in enumerate(self.rows):
             row.record(None if states is None else states[number], end - start)
         return output.logits[:, -1]

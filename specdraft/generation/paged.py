@@ -5,6 +5,7 @@ keys and values in preallocated pages, so nothing is copied as rows grow, leave 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os.path import commonprefix
@@ -111,10 +112,10 @@ class Step:
             )
         key_rows, value_rows = self.lookups[shape]
         scores = weighted_sums(keys, key_rows, query.index_select(0, self.owner)).view(-1, heads, PAGE)
-        scores = scores.float().masked_fill_(self.empty, -torch.inf).mul_(scale)
+        scores = scores.float().masked_fill_(self.empty, -torch.inf).mul_(scale * math.log2(math.e))
         owners = self.owner[:, None].expand(-1, heads)
         peak = scores.new_full((rows, heads), -torch.inf).scatter_reduce_(0, owners, scores.amax(-1), "amax")
-        weights = scores.sub_(peak[self.owner, :, None]).exp_()
+        weights = scores.sub_(peak[self.owner, :, None]).exp2_()  # exp_ is slow on -inf
         total = torch.zeros_like(peak).scatter_add_(0, owners, weights.sum(-1))
         parts = weighted_sums(values, value_rows, weights.to(values.dtype)).view(len(weights), heads, -1)
         output = total.new_zeros(rows, *parts.shape[1:]).index_add_(0, self.owner, parts.float())
@@ -153,7 +154,8 @@ class PagedBatch:
                     return
                 self.allocate(waiting)
             if self.idle:
-                self.inherit(row, self.idle.pop(), needed)
+                earlier_turn = next((n for n, old in enumerate(self.idle) if old.job is row.job), -1)
+                self.inherit(row, self.idle.pop(earlier_turn), needed)
             while len(row.pages) < needed:
                 self.free = self.free or self.idle.pop(0).pages
                 row.pages.append(self.free.pop())
@@ -163,14 +165,14 @@ class PagedBatch:
     def inherit(self, row: Row, old: Row, needed: int) -> None:
         row.pages = old.pages[:needed]
         self.free += old.pages[needed:]
-        if not row.media and not old.media:
+        if not row.has_images and not old.has_images:
             shared = len(commonprefix([row.tokens[:-1], old.tokens[: old.cached]]))  # type: ignore[type-var]
             row.record(None if old.states is None else old.states[:shared], shared)
 
     def step(self, forward: Callable[..., tuple[Any, Tensor | None]]) -> Tensor:
         """Read every row's new tokens. Returns the logits after each row's last one."""
-        self.rows.sort(key=lambda row: (bool(row.media) and not row.cached, len(row.tokens) - row.cached))
-        fresh_images = [row for row in self.rows if row.media and not row.cached]
+        self.rows.sort(key=lambda row: (bool(row.media), len(row.tokens) - row.cached))
+        fresh_images = [row for row in self.rows if row.media]
         text = self.rows[: len(self.rows) - len(fresh_images)]
         logits = []
         if text:
@@ -178,7 +180,7 @@ class PagedBatch:
             logits.append(self.read(text, forward, position_ids=torch.tensor([positions], device=self.model.device)))
         for row in fresh_images:
             logits.append(self.read([row], forward, **row.image_inputs(self.model)))
-            row.note_positions(self.model)
+            row.images_seen(self.model)
         return logits[0] if len(logits) == 1 else torch.cat(logits)
 
     def read(self, rows: list[Row], forward: Callable[..., tuple[Any, Tensor | None]], **inputs: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+import random
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from specdraft.config import Config
@@ -19,6 +20,7 @@ from specdraft.config.data import DataConfig
 from specdraft.data.chat import load_chat
 from specdraft.data.conversations import Conversation, Message, read_conversations
 from specdraft.data.samples import load_samples
+from specdraft.data.shapes import COLUMNS
 from specdraft.data.template import Unusable
 from specdraft.dumps.format import stored_bytes
 from specdraft.dumps.writer import DumpWriter, target_writer
@@ -37,6 +39,7 @@ from specdraft.target.resident import load_model
 log = logging.getLogger(__name__)
 SAMPLING = ("max_new_tokens", "overrun", "temperature", "top_p", "top_k")
 ESTIMATE_ROWS = 64
+KNOWN = {name for names in COLUMNS.values() for name in names}  # columns that would change a row when it is read back
 
 
 def script(messages: list[Message]) -> list[Message | None]:
@@ -118,7 +121,7 @@ class Rewriter:
             return ServerEngine(config, self.chat)
         resident = choose_mode(config.target, self.world) == "resident"
         require(resident, "a streamed target cannot generate in process; serve it and set generate.server=URL")
-        model, capture = load_model(config.target, self.world.device), self.writer and self.writer.info
+        model, capture = load_model(config.target, self.world.device), self.writer.info if self.writer else None
         return LocalEngine(model, self.chat.stop_ids, config.generate, self.world, capture)
 
     def answer_all(self) -> None:
@@ -142,51 +145,56 @@ class Rewriter:
             f"them cut off, {counts['tokens']:,} tokens at {rate:,.0f} a second"
         )
 
+    def request(self, index: int, messages: list[Message], tools: Any) -> Request:
+        prompt, settings = self.chat.prompt(messages, tools), self.config.generate
+        budget = min(settings.max_new_tokens, self.max_length - len(prompt.input_ids) - settings.overrun)
+        if budget < 1:
+            raise Unusable(f"a prompt leaves no room for a reply within {self.max_length} tokens")
+        seed = random.Random(f"{self.config.seed} {index} {len(messages)}").getrandbits(62)
+        return Request(prompt, budget, seed, messages, tools)
+
     def job(self, index: int, conversation: Conversation, bar: tqdm) -> Job:
         messages: list[Message] = []
-        states: list[tuple[torch.Tensor, torch.Tensor]] = []
-        answered, problem, settings = 0, "it has no turn to answer", self.config.generate
+        states: list[Features] = []  # of the turns that no later prompt repeats token for token
+        answered, problem = 0, "it has no turn to answer"
         try:
             for line in script(conversation.messages):
                 if line:
                     messages.append(line)
                     continue
-                prompt = self.chat.prompt(messages, conversation.tools)
-                budget = min(settings.max_new_tokens, self.max_length - len(prompt.input_ids) - settings.overrun)
-                if budget < 1:
-                    raise Unusable(f"a prompt leaves no room for a reply within {self.max_length} tokens")
-                seed = int.from_bytes(
-                    hashlib.sha256(f"{self.config.seed} {index} {len(messages)}".encode()).digest()[:4]
-                )
-                reply = yield Request(prompt, budget, seed >> 1, messages, conversation.tools)
-                ids, reason = reply.token_ids + reply.overrun, "stop" if reply.stopped else "length"
+                reply = yield self.request(index, messages, conversation.tools)
+                ids, ending = reply.token_ids + reply.overrun, "stop" if reply.stopped else "length"
                 text = self.chat.tokenizer.decode(reply.token_ids[: -1 if reply.stopped else None], True)
-                messages.append({"role": "assistant", "content": text, "token_ids": ids, "finish_reason": reason})
+                messages.append({"role": "assistant", "content": text, "token_ids": ids, "finish_reason": ending})
                 answered, problem = len(messages), ""
-                self.counts.update({reason: 1, "tokens": len(ids)})
-                if reply.states is not None and not prompt.media:
-                    tokens = torch.cat([prompt.input_ids, torch.tensor(ids)])
-                    states = [old for old in states if not tokens[: len(old[0])].equal(old[0])] + [
-                        (tokens, reply.states)
-                    ]
+                self.counts.update({ending: 1, "tokens": len(ids)})
+                if reply.states:
+                    states = [old for old in states if not begins_with(reply.states, old.input_ids)] + [reply.states]
         except Unusable as reason:
             problem = str(reason)
         row: dict[str, Any] = {}
         if answered:
             row = {"messages": messages[:answered]} | ({"tools": conversation.tools} if conversation.tools else {})
-            plain = {key: value for key, value in conversation.extra.items() if isinstance(value, str | int | float)}
-            row |= {key: value for key, value in plain.items() if key not in row}
-            if states:
-                self.keep_states(replace(conversation, messages=row["messages"]), states)
+            row |= {k: v for k, v in conversation.extra.items() if isinstance(v, str | int | float) and k not in KNOWN}
+            if self.writer:
+                self.keep_states(self.writer, replace(conversation, messages=row["messages"]), states)
         self.journal.add(index, row, problem and f"{conversation.origin}: {problem}")
         bar.set_postfix_str(f"{self.counts['tokens']:,} tokens", refresh=False)
         bar.update()
 
-    def keep_states(self, conversation: Conversation, states: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def keep_states(self, writer: DumpWriter, conversation: Conversation, states: list[Features]) -> None:
         """A sample that matches no generated sequence is computed when the dump is completed."""
-        assert self.writer
         for sample in self.chat.samples(conversation):
-            length = len(sample.input_ids)
-            for rows in [rows[:length] for tokens, rows in states if tokens[:length].equal(sample.input_ids)][:1]:
-                aux, final = rows.tensor_split([-self.writer.info.hidden_size], 1)
-                self.writer.offer(Features(sample.input_ids, sample.loss_mask, aux, final))
+            if found := next((turn for turn in states if begins_with(turn, sample.input_ids)), None):
+                end = len(sample.input_ids)
+                features = Features(sample.input_ids, sample.loss_mask, found.aux[:end], found.final[:end])
+                if sample.media and found.image_rows is not None and found.image_embeds is not None:
+                    seen = found.image_rows < end
+                    features = replace(
+                        features, image_rows=found.image_rows[seen], image_embeds=found.image_embeds[seen]
+                    )
+                writer.offer(sample, features)
+
+
+def begins_with(features: Features, ids: Tensor) -> bool:
+    return features.input_ids[: len(ids)].equal(ids)

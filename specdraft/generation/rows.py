@@ -8,14 +8,15 @@ from torch import Tensor
 
 from specdraft.config.dump import GenerateConfig
 from specdraft.errors import require
-from specdraft.generation.jobs import Job, Reply, Request
+from specdraft.generation.jobs import Job, Request
 
 
 class Row:
     def __init__(self, job: Job, request: Request, overrun: int) -> None:
         self.job = job
         self.tokens: list[int] = request.prompt.input_ids.tolist()
-        self.media = request.prompt.media
+        self.media = request.prompt.media  # until the model has seen it
+        self.has_images = bool(self.media)
         self.prompt_length, self.overrun = len(self.tokens), overrun
         self.limit = len(self.tokens) + request.budget + overrun  # lowered by a stop token
         self.stopped = False
@@ -23,7 +24,7 @@ class Row:
         self.cached = 0  # tokens that the model has read
         self.shift = 0  # position minus index; images take fewer M-RoPE positions than tokens
         self.pages: list[int] = []
-        self.states: Tensor | None = None
+        self.states: Tensor | None = None  # [limit, 5 * Ht]: aux, final, and the first layer's input
 
     @property
     def is_over(self) -> bool:
@@ -33,10 +34,6 @@ class Row:
         self.tokens.append(token)
         if is_stop and len(self.tokens) + self.overrun <= self.limit:
             self.limit, self.stopped = len(self.tokens) + self.overrun, True
-
-    def reply(self) -> Reply:
-        end, states = self.limit - self.overrun, None if self.states is None else self.states[: self.cached]
-        return Reply(self.tokens[self.prompt_length : end], self.stopped, self.tokens[end:], states)
 
     def record(self, states: Tensor | None, count: int) -> None:
         """The model has read `count` more tokens."""
@@ -52,10 +49,10 @@ class Row:
             for name, value in self.media.items()
         }
 
-    def note_positions(self, model: Any) -> None:
+    def images_seen(self, model: Any) -> None:
         """Call after the model has placed this row's images itself."""
         delta = getattr(model.base_model, "rope_deltas", None)
-        self.shift = 0 if delta is None else int(delta)
+        self.shift, self.media = 0 if delta is None else int(delta), {}
 
 
 def choose(logits: Tensor, rows: list[Row], config: GenerateConfig) -> list[int]:
@@ -64,11 +61,16 @@ def choose(logits: Tensor, rows: list[Row], config: GenerateConfig) -> list[int]
     require(peak.isfinite().all(), "the target's logits are not finite; check its weights and target.dtype")
     if config.temperature == 0:
         return best.tolist()
-    logits, order = (logits.float() - peak[:, None]) / config.temperature, None
-    if config.top_k or config.top_p < 1:
-        logits, order = logits.topk(min(config.top_k or logits.shape[1], logits.shape[1]))
-    mass = logits.softmax(-1).cumsum(-1)
-    last = torch.searchsorted(mass, mass[:, -1:] * config.top_p)  # the token that completes the nucleus
+    scaled, order = (logits.float() - peak[:, None]) / config.temperature, None
+    if config.top_k:
+        scaled, order = scaled.topk(min(config.top_k, scaled.shape[1]))
+    chances = scaled.softmax(-1)
+    if config.top_p < 1 and order is None:
+        # No token below this share can be in the nucleus, and leaving them out spares most of a sort.
+        candidates = (chances > (1 - config.top_p) / chances.shape[1]).sum(-1).max()
+        chances, order = chances.topk(int(candidates))
+    mass = chances.cumsum(-1)
+    last = torch.searchsorted(mass, mass[:, -1:].clamp(max=config.top_p))  # the token that completes the nucleus
     draws = torch.tensor([[1 - row.random.random()] for row in rows], device=mass.device)
     picks = torch.searchsorted(mass, draws * mass.gather(1, last))
     return (picks if order is None else order.gather(1, picks))[:, 0].tolist()

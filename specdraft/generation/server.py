@@ -91,10 +91,10 @@ class ServerEngine:
 
     async def answer(self, client: httpx.AsyncClient, request: Request) -> Reply:
         config, prompt = self.config, request.prompt.input_ids.tolist()
-        body = {"model": self.model, "max_tokens": request.budget, "seed": request.seed, "return_token_ids": True}
+        body: dict[str, Any] = {"model": self.model, "max_tokens": request.budget, "return_token_ids": True}
         # All stated, or the server fills them in from the model's generation config.
         body |= {"temperature": config.temperature, "top_p": config.top_p, "top_k": config.top_k or -1}
-        body |= {"repetition_penalty": 1.0, "stop_token_ids": list(self.chat.stop_ids)}
+        body |= {"repetition_penalty": 1.0, "seed": request.seed, "stop_token_ids": list(self.chat.stop_ids)}
         if not request.prompt.media:
             return await self.call(client, "completions", body | {"prompt": prompt}, lambda b: self.parse(b, prompt))
         body["messages"] = [self.wire_message(message) for message in request.messages]
