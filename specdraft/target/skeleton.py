@@ -71,7 +71,9 @@ def read_config(target: TargetConfig) -> Any:
     try:
         return AutoConfig.from_pretrained(path, trust_remote_code=target.trust_remote_code)
     except Exception as error:  # the hub, the JSON parser and each model's own checks all raise their own types
-        reason = " ".join(str(error).split())[:200]
+        reason = " ".join(str(error).split()).split(". ")[0][:300]
+        if not Path(path).exists() and isinstance(error, OSError):
+            reason = f"there is no such folder, and the hub did not give it ({reason})"
         if "trust_remote_code" in str(error):
             reason = "it runs code of its own; if you trust it, set target.trust_remote_code=true"
         raise UserError(f"cannot load the model {path}: {reason}") from None
