@@ -31,13 +31,13 @@ def fingerprint(final: Tensor, loss_mask: Tensor) -> tuple[Tensor, Tensor]:
 def span_errors(places: Tensor, values: Tensor, final: Tensor, loss_mask: Tensor) -> list[float]:
     """For each span, how far `final` is from the commitment, as a median relative error.
 
-    A median, because rounding can send a single token to another expert. The largest magnitudes are compared too, so
-    that a commitment to small values does not pass.
+    A median, because rounding can send a single token to another expert; a short span, which lacks that cover,
+    counts less. The largest magnitudes are compared too, so that a commitment to small values does not pass.
     """
     errors = []
     largest = fingerprint(final, loss_mask)[1].abs()
     for rows, place, value, top in zip(spans(loss_mask), places, values, largest, strict=True):
         found, used = final[rows].flatten().float()[place], value != 0
         error = torch.maximum((found - value).abs(), (top - value.abs()).abs()) / value.abs()
-        errors.append(float(error[used].median()))
+        errors.append(float(error[used].median()) * min(1, len(rows) / REPLY_SPAN) ** 0.5)
     return errors

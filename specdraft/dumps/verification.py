@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 NOISE = {torch.float32: 1e-3, torch.bfloat16: 0.04}
 STORAGE = {"float32": 0.0, "bfloat16": 0.004, "fp8": 0.05}
 PRECISION_GAP = 0.12  # between bf16 and fp32, at most
+EDIT = 0.35  # a row that is this far off belongs to another token
 
 
 @dataclass(frozen=True)
@@ -54,15 +55,17 @@ def judge(index: int, tensors: dict[str, Tensor], fresh: Features, storage: str)
     state_error = max(float(layers.median(0).values.max()), float(row_errors(stored.final[rows], final[rows]).median()))
     # Fingerprints keep all bits, so the low ones show in which precision the states were computed.
     fitting = (dtype for dtype in (torch.bfloat16, torch.float16) if values.to(dtype).float().equal(values))
-    precision, noise = next(fitting, torch.float32), NOISE[final.dtype]
+    precision = next(fitting, torch.float32)
+    noise = NOISE[final.dtype if precision == final.dtype else torch.bfloat16]
     band = noise + STORAGE[storage]
-    if precision != final.dtype and max(error, state_error - STORAGE[storage]) <= PRECISION_GAP:
+    # The first token's states depend on the weights alone, and an edited token is far off in every layer.
+    edited = (layers.amin(1) > min(6 * band, EDIT)).nonzero()
+    if len(edited) and layers[0].max() <= band:
+        cause = f"another prompt, from token {int(edited[0])}"
+    elif precision != final.dtype and max(error, state_error - STORAGE[storage]) <= PRECISION_GAP:
         cause = f"another precision ({precision} in the dump, {final.dtype} here)".replace("torch.", "")
     elif error <= noise:
         cause = "" if state_error <= band else "the right fingerprint, but other aux layers or altered states"
-    elif layers[0].max() <= band < layers.max() / 4:
-        # The first token's states depend on the weights alone. Under the same weights, the rest agree up to the edit.
-        cause = f"another prompt, from token {int((layers.amax(1) > 2 * band).nonzero()[0])} or before"
     else:
         cause = "another model"
     return Finding(index, error, cause)

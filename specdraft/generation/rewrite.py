@@ -93,16 +93,20 @@ class Rewriter:
         for conversation in itertools.islice(self.conversations(), 0, None, max(1, self.rows // ESTIMATE_ROWS)):
             lines = script(conversation.messages)
             written = lines.count(None) * (self.config.generate.max_new_tokens + self.config.generate.overrun)
-            read = len(self.chat.tokenize([" ".join(str(line["content"])[:100_000] for line in lines if line)])[0])
-            sizes.append(
-                stored_bytes(min(read + written, self.max_length), min(written, self.max_length), width, dtype)
-            )
+            messages = [line or {"role": "assistant", "content": ""} for line in lines[:-1]]
+            try:
+                read = len(self.chat.prompt(messages, conversation.tools).input_ids) if written else 0
+            except Unusable:
+                read = written = 0
+            tokens = min(read + written, self.max_length)
+            sizes.append(stored_bytes(tokens, min(written, tokens), width, dtype))
         return sum(sizes) / len(sizes) * (self.rows - len(self.journal.done))
 
     def run(self, dump_path: Path | None, dump_dtype: str) -> None:
         config, world = self.config, self.world
         if dump_path:
             generation = {key: self.settings[key] for key in (*SAMPLING, "prompts", "seed", "max_length")}
+            generation["in_process"] = not config.generate.server
             self.writer = target_writer(dump_path, dump_dtype, config, world, self.chat.template_hash, None, generation)
         if self.journal.finished:
             log.info(f"The replies in {self.journal.output} are complete")
