@@ -7,6 +7,7 @@ import lzma
 import random
 
 import datasets
+import pyarrow
 import pytest
 from chat_support import alternating
 
@@ -50,6 +51,7 @@ def write(path, *rows):
         ("bare.jsonl", "\n".join(map(json.dumps, CHATS)).encode()),
         ("a.jsonl.gz", gzip.compress(LINES.encode())),
         ("a.jsonl.bz2", bz2.compress(LINES.encode())),
+        ("a.jsonl.zst", pyarrow.compress(LINES.encode(), "zstd", asbytes=True)),
         ("a.json.xz", lzma.compress(json.dumps(ROWS).encode())),
     ],
 )

@@ -9,12 +9,14 @@ import pytest
 import torch
 import transformers
 from chat_support import alternating
+from miniatures import write_vision
 from PIL import Image
-from support import byte_tokenizer
+from support import byte_tokenizer, specdraft
 
 from specdraft.cli import load_config
 from specdraft.data.chat import load_chat
 from specdraft.data.conversations import Conversation
+from specdraft.data.images import open_picture
 from specdraft.data.samples import load_samples
 from specdraft.errors import UserError
 from specdraft.ranks import World
@@ -135,8 +137,8 @@ def test_unusable_images_are_counted(qwen, tiny_target, tmp_path):
 
     assert drops(qwen) == {"an image cannot be read": 1, "its images do not match the image tokens in its prompts": 2}
     assert drops(tiny_target) == {"it has images, and the target takes none": 3}
-    with pytest.raises(UserError, match="no max_pixel; choose from .*max_pixels"):
-        load(qwen, tmp_path / "a.jsonl", rows, "data.image_options.max_pixel=1")
+    with pytest.raises(UserError, match="no sise; choose from .*size"):
+        load(qwen, tmp_path / "a.jsonl", rows, "data.image_options.sise=1")
 
 
 def test_urls_are_fetched_only_when_asked_and_only_once(qwen, tmp_path):
@@ -156,3 +158,32 @@ def test_urls_are_fetched_only_when_asked_and_only_once(qwen, tmp_path):
         server.shutdown()
     assert_same(local, fetched)
     assert requests == ["/a.png", "/gone.png"]
+
+
+def test_images_are_upright_on_white_and_sized_by_the_options(qwen, tmp_path):
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.new("RGBA", (448, 224)).save(tmp_path / "a.png", exif=turned)
+    image = open_picture(str(tmp_path / "a.png")).image
+    assert image.size == (224, 448) and image.getpixel((0, 0)) == (255, 255, 255)
+    rows = [{"messages": alternating(asking("a.png"), "White")}]
+    (sample,) = load(qwen, tmp_path / "a.jsonl", rows, "data.image_options.size={shortest_edge: 1, longest_edge: 6272}")
+    assert sample.media["image_grid_thw"].tolist() == [[1, 8, 4]] and (sample.input_ids == 2).sum() == 8
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_text_and_image_rows_go_through_every_command(family, tmp_path):
+    target = write_vision(tmp_path / "target", family)
+    prompts = [asking(draw(tmp_path / "a.png").name), "No image", asking(draw(tmp_path / "b.png", "blue").name)]
+    rows = [{"messages": alternating(prompt, "An answer")} for prompt in prompts]
+    samples = load(target, tmp_path / "a.jsonl", rows)
+    assert [bool(sample.media) for sample in samples] == [True, False, True]
+    keys = dict(target__path=target, run__dir=tmp_path / "run", data__path=tmp_path / "a.jsonl")
+    specdraft("generate", **keys | dict(run__dir=tmp_path / "replies"), generate__max_new_tokens=6)
+    replies = load(target, tmp_path / "replies/conversations.jsonl")
+    assert torch.equal(replies[0].media["pixel_values"], samples[0].media["pixel_values"])
+    specdraft("dump", **keys, dump__path=tmp_path / "dump")
+    specdraft("train", **keys, dump__path=tmp_path / "dump", train__max_steps=2, draft__depth=2)
+    specdraft("eval", **keys, eval__prompts=tmp_path / "a.jsonl", eval__max_new_tokens=6, eval__timed_prompts=0)
+    decoded = [json.loads(line) for line in (tmp_path / "run/eval_replies.jsonl").read_text().splitlines()]
+    assert [row["token_ids"] for row in decoded] == [reply.input_ids[reply.loss_mask].tolist() for reply in replies]

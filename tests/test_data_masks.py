@@ -209,6 +209,15 @@ def test_truncation_at_every_length():
         assert [s.loss_mask.tolist() for s in samples] == [whole.loss_mask[:end].tolist() for end in ends]
 
 
+def test_text_far_past_the_length_limit_is_not_tokenised(monkeypatch):
+    chat, seen = make_chat(max_length=40), []
+    tokenize = chat.tokenize
+    monkeypatch.setattr(chat, "tokenize", lambda texts: seen.extend(texts) or tokenize(texts))
+    (sample,) = chat.samples(Conversation(alternating("a", "x" * 10**6, "y" * 10**6, "b")))
+    assert chat.tokenizer.decode(sample.input_ids[sample.loss_mask]) == "x" * 20
+    assert sum(map(len, seen)) < 10**5
+
+
 def test_greetings_and_weightless_replies_are_context_only():
     chat, messages = make_chat(), alternating(*"abcdefg")[1:]
     messages[2]["weight"] = 0

@@ -64,7 +64,7 @@ def test_bad_input_is_named_and_leaves_nothing(tiny_target, chats, tmp_path):
         (dict(data__path=write(tmp_path / "empty.jsonl")), "nothing is supervised in the 0 rows"),
         (dict(data__path=tmp_path / "gone.jsonl"), "no file or folder at .*gone.jsonl"),
         (dict(data__path="null"), "set data.path"),
-        (dict(target__path=tmp_path / "gone"), "gone"),
+        (dict(target__path=tmp_path / "gone"), "no model folder at .*gone"),
         (dict(data__template=tmp_path / "bad.jinja"), "the template refuses"),
         (dict(data__columns__answer="a"), "data.columns must be one of"),
         (dict(data__template_options__tokenize="true"), "cannot set tokenize"),

@@ -22,6 +22,7 @@ from specdraft.errors import UserError, require
 from specdraft.records import Sample
 
 log = logging.getLogger(__name__)
+LONGEST_TOKEN = 256  # characters
 RESERVED = {"messages", "conversation", "tools", "add_generation_prompt", "tokenize", "chat_template"}
 
 
@@ -189,7 +190,8 @@ class Chat:
             plan.append((text[cut:joint_end], text[joint:start], text[joint:end], text[joint:joint_end], closed))
             cut = stop if closed else joint
         pieces = list({piece for step in plan for piece in step[:3]})
-        tokens = dict(zip(pieces, self.tokenize(pieces), strict=True)) if pieces else {}
+        enough = self.max_length * LONGEST_TOKEN  # truncation removes the rest, and all that follows it
+        tokens = dict(zip(pieces, self.tokenize([piece[:enough] for piece in pieces]), strict=True)) if pieces else {}
         history: list[int] = []  # as later prompts have it; its last id is a joint, which opens the next piece too
         ending: list[int] = []  # the open run is history[:base] + ending
         places: list[Span] = []
@@ -205,7 +207,7 @@ class Chat:
             elif tokens[tail][: len(opening)] == opening:
                 reply = tokens[tail][len(opening) :]
             else:
-                reply = self.tokenize([joint_text + text[start:end]])[0][bool(joint_text) :]
+                reply = self.tokenize([joint_text + text[start:end][:enough]])[0][bool(joint_text) :]
             base, ending = at, opening + reply
             places.append(Span(turn, at + len(opening), at + len(ending)))
             if closed:
@@ -219,8 +221,9 @@ def is_trained(message: Message) -> bool:
 
 
 def load_chat(config: Config) -> Chat:
-    path, data = config.target.path, config.data
+    path, data = config.target.path or "", config.data
     require(path, "set target.path to a model's folder or hub name")
+    require(Path(path).is_dir() or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path), f"no model folder at {path}")
     try:
         model = transformers.PreTrainedConfig.get_config_dict(path)[0]
         tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=config.target.trust_remote_code)

@@ -12,7 +12,6 @@ from itertools import chain
 from lzma import LZMAError
 from pathlib import Path
 from typing import Any, TextIO
-from zipfile import BadZipFile
 
 import fsspec
 
@@ -20,7 +19,7 @@ from specdraft.errors import UserError, require
 
 MAX_ROW = 1 << 27  # characters; room for embedded images
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 GAP = re.compile(r"[\s,\ufeff]*")
 NOT_LINES = re.compile(
     r'[\[{]+$|\[\s*\{\s*"(?!role"|from"|content"|value")'
@@ -57,7 +56,7 @@ def read_file(path: Path) -> Rows:
             yield from parse(path, file)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, EOFError, ValueError, BadZipFile, LZMAError, zlib.error) as error:
+    except (OSError, EOFError, ValueError, LZMAError, zlib.error) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
 

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -132,7 +133,8 @@ class Vision:
         for picture in pictures:
             if picture.image.size not in self.runs:
                 ids = self.process([picture])["input_ids"][0]
-                self.runs[picture.image.size] = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                run = self.processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                self.runs[picture.image.size] = sys.intern(run)  # photos come in many sizes, and share few runs
         runs = [self.runs[picture.image.size] for picture in pictures]
         spans = []
         for turn, start, end in document.spans:

@@ -158,10 +158,12 @@ def write_samples(folder: Path, config: Config, chat: Chat, tables: list[Table])
             for sample in samples:
                 images = json.dumps([p.address for p in sample.pictures]).encode() if sample.pictures else b""
                 sizes = np.array([len(sample.ids), np.count_nonzero(sample.mask), len(images)], np.int64)
-                for part, data in ("ids", sample.ids), ("mask", sample.mask), ("index", sizes), ("images", images):
-                    files[part].write(data)
-                for data in sizes[:1], sample.ids, sample.mask, *(picture.data for picture in sample.pictures):
-                    digest.update(data)
+                ids, mask = sample.ids.tobytes(), sample.mask.tobytes()
+                for name, data in ("ids", ids), ("mask", mask), ("index", sizes.tobytes()), ("images", images):
+                    files[name].write(data)
+                digest.update(sizes[0].tobytes() + ids + mask)
+                for picture in sample.pictures:
+                    digest.update(picture.data + json.dumps(config.data.image_options, sort_keys=True).encode())
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())

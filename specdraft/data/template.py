@@ -220,7 +220,7 @@ class Template:
         markers = {}
         call = {"type": "function", "function": {"name": "f", "arguments": {}}}
         for role, fields in ("user", {}), ("tool", {"tool_calls": [call]}):
-            turns = [{"role": "user"}, {"role": "assistant", **fields}, {"role": role}]
+            turns: list[Message] = [{"role": "user"}, {"role": "assistant", **fields}, {"role": role}]
             messages = [self.adapt(turn | {"content": MARK}) for turn in turns]
             try:
                 between = self.render(messages).split(MARK)[-2]
