@@ -159,6 +159,14 @@ def test_reference_gives_the_models_own_numbers(mode, glm5, tmp_path):
     assert relative_error(load_file(tmp_path / "reference-float32-bias-float32.safetensors")["0"], streams) < 1e-5
 
 
+def test_reference_skips_a_position_past_a_short_sequence(tiny_target, tmp_path):
+    (tmp_path / "ids").write_text("[20, 21, 22]\n[20]")
+    keys = dict(reference__tokens=tmp_path / "ids", reference__positions="[2]")
+    specdraft("reference", target__path=tiny_target, run__dir=tmp_path, **keys)
+    streams = load_file(tmp_path / "reference-float32-bias-float32.safetensors")
+    assert [tuple(streams[name].shape) for name in "01"] == [(9, 1, 1, 32), (9, 0, 1, 32)]
+
+
 def test_reference_precisions_lie_side_by_side(glm5, tmp_path):
     # Biases this close tie in bf16, which changes the choice of experts.
     folder = shutil.copytree(glm5[1], tmp_path / "model")

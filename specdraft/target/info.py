@@ -72,7 +72,7 @@ def describe(skeleton: Skeleton) -> TargetInfo:
         hidden_size=hidden_size,
         vocab_size=vocab_size,
         aux_layers=choose_aux_layers(skeleton.target.aux_layers, layers),
-        streams=getattr(text, "hc_mult", None) or 1,
+        streams=getattr(text, "hc_mult", None) or getattr(text, "hc_count", None) or 1,
     )
 
 

@@ -130,7 +130,7 @@ def record(
         scores = score(sample, batch.states(FINAL, place), ends)
         streams = torch.stack([batch.states(layer, place) for layer in range(live.info.num_layers + 1)])
         scores["positions"] = positions_in(reference.positions, len(sample.input_ids))
-        return scores, streams.reshape(*streams.shape[:2], live.info.streams, live.info.hidden_size)
+        return scores, streams.flatten(2).unflatten(2, (-1, live.info.hidden_size))
 
     # Each sequence runs alone, so that its numbers do not depend on the rest of the file.
     turns = range(world.rank, len(sequences) + world.rank, world.size)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin
 
 from specdraft.errors import require
 from specdraft.ranks import World
@@ -89,6 +90,10 @@ def poisoned(tensor: Tensor) -> Tensor:
     return tensor.new_full((), torch.nan).expand_as(tensor) if tensor.is_floating_point() else tensor
 
 
+def cache_kind(layer: object) -> tuple[bool, bool]:
+    return isinstance(layer, CacheLayerMixin), getattr(layer, "is_sliding", False)  # holds keys; holds only a window
+
+
 class Streamed:
     def __init__(self, batcher: Batcher, loader: Loader, device_tokens: int) -> None:
         self.batcher, self.skeleton, self.loader = batcher, batcher.skeleton, loader
@@ -103,7 +108,7 @@ class Streamed:
         """Masks are sized from the first cache layer of each kind, so all of this layer's kind share its cache."""
         cache = DynamicCache(config=self.skeleton.text)
         own = cache.layers[number]
-        cache.layers = [own if type(layer) is type(own) else layer for layer in cache.layers]
+        cache.layers = [own if cache_kind(layer) == cache_kind(own) else layer for layer in cache.layers]
         return cache
 
     def step(self, number: int, inputs: dict[str, Any], before: Any, cache: Any, see: Callable) -> Any:
