@@ -111,6 +111,13 @@ def test_without_prompts_the_projects_own_are_used(ready, tmp_path):
     assert result["replies"] == 24 and len(result["by_category"]) == 6
 
 
+@pytest.mark.parametrize("keys", [dict(eval__tree_width=2), dict(eval__temperature=0.7, eval__sample_draft=True)])
+def test_bf16_and_columns_of_ones_own(ready, tmp_path, keys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"q": "the cat"}])
+    prompts = f"{{path: {rows}, columns: {{prompt: q}}}}"
+    assert evaluate(ready, tmp_path, target__dtype="bfloat16", eval__prompts=prompts, **keys)["accept_length"] > 1
+
+
 @pytest.mark.parametrize("keys", [{}, dict(eval__temperature=0.5, eval__top_p=0.9, eval__tree_width=2)])
 def test_compared_drafts_score_as_they_do_alone(ready, tmp_path, keys):
     other, trained = ready.folder / "other", ready.keys["draft__path"]
@@ -158,6 +165,8 @@ def test_replay_of_other_text_is_labelled_an_estimate(ready, tmp_path, chats, ca
     result = evaluate(ready, tmp_path, eval__mode="replay", eval__prompts=chats, eval__limit=4)
     assert result["estimate"] and result["target_agreement"] < 0.5
     assert "An estimate" in capsys.readouterr().out and "(estimate)" in (tmp_path / "eval.html").read_text()
+    sampled = dump_replies(ready, tmp_path, generate__temperature=2, generate__overrun=3)
+    assert evaluate(ready, tmp_path, eval__mode="replay", dump__path=sampled)["estimate"]
 
 
 def test_replay_of_the_training_data_says_so(ready, tmp_path, chats, capsys):

@@ -22,7 +22,7 @@ class EvalConfig:
     tree_tokens: int = 60  # draft tokens of a tree that the target verifies
     compare: list[str] = field(default_factory=list)  # more drafts, scored on the same replies
     batch_size: int = 32  # at most; long prompts run in smaller batches
-    timed_prompts: int = 4  # run alone, with and without the draft
+    timed_prompts: int = 3  # run alone, with and without the draft
     server: str | None = None  # a running vLLM or SGLang, whose counters go beside ours
     key_variable: str = "SPECDRAFT_API_KEY"  # the environment variable that holds the server's key
 

@@ -12,6 +12,7 @@ from specdraft.config.draft import AttentionConfig
 from specdraft.data.chat import Chat
 from specdraft.draft.network import Draft
 from specdraft.draft.unroll import Unroll
+from specdraft.dumps.reader import Dump
 from specdraft.errors import require
 from specdraft.ranks import World
 from specdraft.records import Sample, Source, TargetEnds, TargetInfo
@@ -85,7 +86,7 @@ def decode_all(
     """The first draft decodes with the target. The others decode against what the target said then."""
     settings, info, scores = config.eval, verifier.info, Scores([[] for _ in drafts])
     overrun = settings.steps if len(drafts) > 1 else 0
-    greedy = replace(settings, temperature=0.0)
+    greedy = replace(settings, temperature=0.0, sample_draft=False)  # a recorded target has chosen already
     histories = {row: list(questions[row].messages) for row in range(world.rank, len(questions), world.size)}
     total = sum(1 + len(questions[row].follow_ups) for row in histories)
     with tqdm(total=total, unit="reply", desc="decoding", disable=None if world.is_main else True) as progress:
@@ -136,6 +137,13 @@ def time_drafts(
     ]
 
 
+def holds_top_tokens(source: Source) -> bool:
+    """Whether its tokens were chosen greedily from the very states that it stores, so the head need not run again."""
+    manifest = source.manifest if isinstance(source, Dump) else {}
+    generation = manifest.get("generation") or {}
+    return bool(generation.get("in_process")) and generation["temperature"] == 0 and manifest["dtype"] == "float32"
+
+
 def replay_all(
     source: Source, drafts: Sequence[Draft], ends: TargetEnds, stop_ids: Sequence[int], config: Config, world: World
 ) -> Scores:
@@ -151,8 +159,9 @@ def replay_all(
             if not features.is_finite():
                 scores.skipped += 1
                 continue
-            top, mask = top_tokens(ends, features), features.loss_mask
-            scores.agreeing += int((torch.tensor(top) == features.input_ids)[mask].sum())
+            top = features.input_ids.tolist() if holds_top_tokens(source) else top_tokens(ends, features)
+            mask = features.loss_mask
+            scores.agreeing += int((torch.tensor(top) == features.input_ids)[1:][mask[1:]].sum())
             scores.supervised += int(mask[1:].sum())
             replies = [
                 replay_replies(unroll, features, top, settings.steps, settings.max_new_tokens, stop_ids, vocabulary)
