@@ -41,7 +41,7 @@ from specdraft.target.info import read_info
 from specdraft.target.skeleton import Skeleton
 
 log = logging.getLogger(__name__)
-GROUP_TOKENS = 8192
+GROUP_TOKENS = 32768  # a streamed target dequantises its experts once a group
 SMALLEST_SHARD, LARGEST_SHARD = 32e6, 1e9
 DISK_MARGIN = 1.05
 
@@ -162,7 +162,7 @@ class DumpWriter:
         receipts = self.receipts(samples.digest)
         offered = match_offered(samples, receipts)
         sizes = stored_bytes(samples.lengths, samples.supervised, self.info.hidden_size, self.dtype)
-        limit = self.shard_bytes or np.clip(sizes.sum() / 1024, SMALLEST_SHARD, LARGEST_SHARD)
+        limit = self.shard_bytes or np.clip(sizes.sum() / 64, SMALLEST_SHARD, LARGEST_SHARD)
         plan = runs([index for index in range(len(samples)) if index not in offered], sizes, limit)
         written = {receipt["shard"]["file"] for receipt in receipts}
         shards = [(f"{n:06}", run) for n, run in enumerate(plan) if f"{n:06}.safetensors" not in written]

@@ -30,20 +30,20 @@ class LocalEngine:
         world: World,
         capture: TargetInfo | None = None,
     ) -> None:
-        self.model, self.stop_ids, self.config, self.capture = model, set(stop_ids), config, capture
+        self.model, self.stop_ids, self.config = model, set(stop_ids), config
+        self.capture = Capture(model, capture) if capture else None
         spare = world.device_memory - sum(tensor.nbytes for tensor in model.state_dict().values())
         memory = int(spare * (0.6 if model.device.type == "cuda" else 0.25))
         with torch.no_grad():
-            shapes = cache_shapes(model)
-        size = config.batch_size
-        self.batch = PagedBatch(model, shapes, size, memory) if shapes else LockstepBatch(model, size, memory)
+            shapes, size = cache_shapes(model), config.batch_size
+            self.batch = PagedBatch(model, shapes, size, memory) if shapes else LockstepBatch(model, size, memory)
         self.max_length = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self.name = "continuous batches" if shapes else "lockstep batches"
+        self.name = f"{'continuous' if shapes else 'lockstep'} batches of up to {self.batch.size}"
 
     def forward(self, **inputs: Any) -> tuple[Any, Tensor | None]:
         if self.capture is None:
             return self.model(**inputs), None
-        with Capture(self.model, self.capture) as seen:
+        with self.capture as seen:
             output = self.model(**inputs)
         return output, torch.cat([seen.aux, seen.final, seen.embeds], -1).cpu()
 

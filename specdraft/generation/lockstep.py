@@ -10,22 +10,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from specdraft.errors import require
 from specdraft.generation.rows import Row
 
 PREFILL_TOKENS = 16384
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class LockstepBatch:
     def __init__(self, model: Any, size: int, memory: int) -> None:
-        self.model, self.size = model, size
+        self.model = model
         text = model.config.get_text_config()
         self.most_tokens = memory // (2 * text.num_hidden_layers * text.hidden_size * model.dtype.itemsize)
         self.accepted = inspect.signature(model.forward).parameters
-        names = [name for name in ("cache", "past_key_values", "cache_params") if name in self.accepted]
+        probe = model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=True)
+        names = [name for name in CACHE_NAMES if name in self.accepted and name in probe]
         require(names, f"{type(model).__name__} has no cache to generate with; use generate.server")
         self.cache_name = names[0]
+        self.size = size if type(probe[names[0]]) is DynamicCache else 1  # no row can be taken out of other caches
         self.rows: list[Row] = []
         self.cache: Any = None
 

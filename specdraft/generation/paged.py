@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 from transformers.cache_utils import DynamicCache, DynamicLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import AttentionInterface
 
 from specdraft.generation.rows import Row
 
@@ -28,12 +28,13 @@ UNSUPPORTED_TERMS = ("softcap", "s_aux", "sliding_window", "position_bias", "ind
 def attending(model: Any, function: Callable[..., tuple[Tensor, None]]) -> Iterator[None]:
     config = model.get_decoder().config  # a vision tower keeps its own attention
     before = config._attn_implementation
-    ALL_ATTENTION_FUNCTIONS["specdraft_pages"], config._attn_implementation = function, "specdraft_pages"
+    AttentionInterface.register("specdraft_pages", function)
+    config._attn_implementation = "specdraft_pages"
     try:
         yield
     finally:
         config._attn_implementation = before
-        del ALL_ATTENTION_FUNCTIONS["specdraft_pages"]
+        AttentionInterface.register("specdraft_pages", None)  # or the registry would keep the cache alive
 
 
 def cache_shapes(model: Any) -> list[tuple[int, int, int]] | None:
