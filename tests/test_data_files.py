@@ -73,8 +73,9 @@ def test_arrow_formats_do_not_lend_rows_each_others_fields(tmp_path):
     chats = [[CHATS[1][0], CHATS[1][1] | {"tool_calls": [call]}] for call in calls] + CHATS
     table = datasets.Dataset.from_list([{"messages": messages} for messages in chats])
     table.to_parquet(tmp_path / "a.parquet")
+    path = (tmp_path / "a.parquet").rename(tmp_path / "a [1].parquet")
     datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / "saved")
-    assert messages_of(tmp_path / "a.parquet") == messages_of(tmp_path / "saved") == chats
+    assert messages_of(path) == messages_of(tmp_path / "saved") == chats
 
 
 def test_a_large_array_is_read_in_pieces_with_the_right_lines(tmp_path):
@@ -97,6 +98,7 @@ def test_a_large_array_is_read_in_pieces_with_the_right_lines(tmp_path):
         {"data": ["q", "a"]},
         {"question": "q", "answer": "a"},
         {"prompt": alternating("q"), "completion": alternating("q", "a")[1:]},
+        {"prompt": json.dumps(alternating("q")), "completion": json.dumps(alternating("q", "a")[1:])},
     ],
 )
 def test_row_shapes(tmp_path, row):
@@ -130,7 +132,7 @@ def test_mapped_columns(tmp_path):
     path = write(tmp_path / "a.jsonl", {"Frage": "q", "Antwort": "a", "answer": "other", "data": 3})
     assert messages_of(path, columns={"prompt": "Frage", "reply": "antwort"}) == [alternating("q", "a")]
     with pytest.raises(UserError, match="names antwrt, which"):
-        read(path, columns={"prompt": "Frage", "reply": "Antwrt"})
+        read(path, columns={"prompt": "Frage", "reply": "Antwrt"}, limit=1)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +146,7 @@ def test_mapped_columns(tmp_path):
         ('{"messages": [{"role": "user", "content": [{"type": "video"}]}]}', "'video' is not supported"),
         ('{"input_ids": [1, 2], "loss_mask": [1]}', "same length"),
         ('{"prompt": "a", "image": "gone.png"}', "no image at"),
+        ('{"prompt": "a", "tools": [{"function": "f"}]}', "JSON schemas"),
         (json.dumps({"data": ["a"] * 5000}), "at most 4,096 messages"),
     ],
     ids=lambda value: value[:20],
@@ -168,6 +171,8 @@ def test_a_broken_row_is_named_or_skipped_on_request(tmp_path, line, cause):
         ("a.jsonl", b"x" * 2000, "a.jsonl:1: a row has at most"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cannot read"),
         ("a.parquet", b"PAR1", "cannot read"),
+        ("a.jsonl.zst", LINES.encode(), "cannot read"),
+        ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', 'orient="records"'),
         ("a.xlsx", b"", "cannot tell the format"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -219,3 +224,21 @@ def test_weights_hold_in_every_stretch_and_no_row_repeats(tmp_path, caplog):
     assert "[30, 10]" in caplog.text
     with pytest.raises(UserError, match="needs 2 numbers"):
         read(paths, weights=[1])
+
+
+def test_empty_cells_from_pandas_are_not_the_word_nan(tmp_path):
+    row = {"instruction": "q", "output": "a"} | dict.fromkeys(["input", "system", "reasoning"], float("nan"))
+    assert messages_of(write(tmp_path / "a.jsonl", row)) == [alternating("q", "a")]
+
+
+def test_a_reply_of_token_ids_alone_keeps_them(tmp_path):
+    path = write(tmp_path / "a.jsonl", [CHATS[0][0], {"role": "assistant", "token_ids": [5, 0]}])
+    assert messages_of(path)[0][1]["token_ids"] == [5, 0]
+
+
+@pytest.mark.parametrize("names", [("train", "more", "test"), ("gsm_train", "math-train", "gsm_test")])
+def test_a_folders_test_rows_and_run_records_stay_out(tmp_path, names):
+    for name in *names, "run/preview":
+        write(tmp_path / f"{name}.jsonl", {"prompt": name})
+    assert {messages[0]["content"] for messages in messages_of(tmp_path)} == set(names[:2])
+    assert messages_of(tmp_path, split="test") == [alternating(names[2])]

@@ -59,7 +59,10 @@ def test_every_shared_shape_prepares_for_smol(shared, tmp_path, capsys):
 def test_bad_input_is_named_and_leaves_nothing(tiny_target, chats, tmp_path):
     prompts = write(tmp_path / "prompts.jsonl", {"prompt": "q"})
     (tmp_path / "bad.jinja").write_text("{% if %}")
+    (tmp_path / "wide.jinja").write_text(CHATML, "utf-16")
     for keys, cause in [
+        (dict(data__template=tmp_path / "wide.jinja"), "not UTF-8"),
+        (dict(data__path="[{path: a.csv, columns: {prompt: 1}}]"), "must be a column's name"),
         (dict(data__path=prompts), "(?s)nothing is supervised.*no reply.*specdraft generate"),
         (dict(data__path=write(tmp_path / "empty.jsonl")), "nothing is supervised in the 0 rows"),
         (dict(data__path=tmp_path / "gone.jsonl"), "no file or folder at .*gone.jsonl"),
@@ -113,3 +116,10 @@ def test_two_ranks_prepare_one_cache(tiny_target, tmp_path):
     keys = f"target.path={tiny_target}", f"data.path={path}", f"run.dir={tmp_path}"
     assert torchrun(2, "-m", "specdraft", "prepare", *keys).stdout.count("5 of 5 rows") == 1
     assert len(preview(tmp_path)) == 5
+
+
+def test_a_row_skipped_for_its_image_is_read_again_when_the_image_arrives(tiny_target, tmp_path):
+    path = write(tmp_path / "a.jsonl", {"prompt": "q", "reply": "a"}, {"prompt": "q", "reply": "a", "image": "1.png"})
+    assert list(load(tiny_target, path, "data.skip_broken=true").tally.dropped) == ["broken"]
+    (tmp_path / "1.png").touch()
+    assert "the target takes none" in load(tiny_target, path, "data.skip_broken=true").tally.lines()[0]

@@ -36,8 +36,9 @@ class DataConfig:
         require(self.show >= 0, f"data.show must not be negative, not {self.show}")
         sources = self.sources()
         for source in sources:
-            for name in source.columns:
+            for name, column in source.columns.items():
                 require_choice("a key of data.columns", name, *FIELDS)
+                require(isinstance(column, str), f"data.columns.{name} must be a column's name; quote {column}")
         if self.weights is not None and sources:
             require(len(self.weights) == len(sources), f"data.weights needs {len(sources)} numbers, one for each path")
             require(all(0 < weight < float("inf") for weight in self.weights), "data.weights must be positive")

@@ -13,11 +13,12 @@ from specdraft.errors import UserError, require
 
 __all__ = ["Conversation", "Message", "find_tables", "read_conversations", "read_tables"]
 log = logging.getLogger(__name__)
-OnSkip = Callable[[str, str], None]  # called with a reason and an origin
+OnSkip = Callable[[str, BrokenRow | None], None]  # called with the origin of a broken or an empty row
+COLUMN_SEARCH = 10_000  # rows
 
 
 def read_conversations(config: DataConfig) -> Iterator[Conversation]:
-    return read_tables(find_tables(config), config, lambda reason, origin: log.warning(f"skipped {origin}: {reason}"))
+    return read_tables(find_tables(config), config, lambda at, error: log.warning(f"skipped {at}: {error or 'empty'}"))
 
 
 def find_tables(config: DataConfig) -> list[Table]:
@@ -33,12 +34,9 @@ def read_tables(tables: list[Table], config: DataConfig, on_skip: OnSkip) -> Ite
 
 def read_table(table: Table, config: DataConfig, on_skip: OnSkip) -> Iterator[Conversation]:
     root = Path(config.image_root).absolute() if config.image_root else None
-    unseen = {column.strip().lower() for column in table.source.columns.values()}
-    for number, (origin, folder, row) in enumerate(table.rows(), 1):
-        if unseen and isinstance(row, dict):
-            unseen -= {key.strip().lower() for key in row}
-            if unseen and number == 10_000:
-                break
+    if table.source.columns:
+        check_columns(table)
+    for origin, folder, row in table.rows():
         try:
             if isinstance(row, BrokenRow):
                 raise row
@@ -46,13 +44,20 @@ def read_table(table: Table, config: DataConfig, on_skip: OnSkip) -> Iterator[Co
         except BrokenRow as error:
             if not config.skip_broken:
                 raise UserError(f"{origin}: {error} (data.skip_broken=true skips such rows)") from None
-            on_skip("broken", f"{origin}: {error}")
+            on_skip(origin, error)
             continue
         if conversation.messages or conversation.tokens:
             yield conversation
         else:
-            on_skip("empty", origin)
-    require(not unseen, f"data.columns names {', '.join(sorted(unseen))}, which {table.source.path} does not have")
+            on_skip(origin, None)
+
+
+def check_columns(table: Table) -> None:
+    unseen = {column.strip().lower() for column in table.source.columns.values()}
+    for _, _, row in islice(table.rows(), COLUMN_SEARCH):
+        if isinstance(row, dict) and not (unseen := unseen - {key.strip().lower() for key in row}):
+            return
+    raise UserError(f"data.columns names {', '.join(sorted(unseen))}, which {table.source.path} does not have")
 
 
 def interleave(

@@ -4,12 +4,11 @@ Text formats are parsed here because Arrow's readers force one schema on all row
 """
 
 import csv
+import glob
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from lzma import LZMAError
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -24,7 +23,8 @@ GAP = re.compile(r"[\s,\ufeff]*")
 NOT_LINES = re.compile(
     r'[\[{]+$|\[\s*\{\s*"(?!role"|from"|content"|value")'
 )  # opens an array of rows or an indented row
-JSON = json.JSONDecoder(strict=False)  # people paste tabs into strings
+# People paste tabs into strings, and pandas gives an empty cell as NaN.
+JSON = json.JSONDecoder(strict=False, parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 class BrokenRow(UserError):
@@ -46,8 +46,9 @@ def read_file(path: Path) -> Rows:
         if kind in (".parquet", ".arrow"):
             from datasets import Dataset, IterableDataset
 
-            read = Dataset.from_file if kind == ".arrow" else IterableDataset.from_parquet
-            yield from dataset_rows(str(path), read(str(path)))
+            name = str(path)
+            table = Dataset.from_file(name) if kind == ".arrow" else IterableDataset.from_parquet(glob.escape(name))
+            yield from dataset_rows(name, table)
             return
         compression = COMPRESSIONS.get(path.suffix.lower())
         opened = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", compression, encoding="utf-8-sig")
@@ -56,7 +57,9 @@ def read_file(path: Path) -> Rows:
             yield from parse(path, file)
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (OSError, EOFError, ValueError, LZMAError, zlib.error) as error:
+    except UserError:
+        raise
+    except Exception as error:  # Arrow and each decompressor have kinds of their own
         raise UserError(f"cannot read {path}: {error}") from None
 
 

@@ -18,7 +18,8 @@ from tqdm import tqdm
 from specdraft.config import Config
 from specdraft.data.chat import Chat, load_chat
 from specdraft.data.conversations import find_tables, read_tables
-from specdraft.data.shapes import image_parts
+from specdraft.data.formats import BrokenRow
+from specdraft.data.shapes import MissingImage, image_parts
 from specdraft.data.sources import Table
 from specdraft.data.template import Unusable
 from specdraft.errors import UserError
@@ -141,7 +142,13 @@ def write_samples(folder: Path, config: Config, chat: Chat, tables: list[Table])
     tally, digest = Tally(), hashlib.sha256()
     with ExitStack() as stack:
         files = {part: stack.enter_context((folder / part).open("wb")) for part in PARTS}
-        conversations = read_tables(tables, config.data, tally.drop)
+
+        def skip(origin: str, error: BrokenRow | None) -> None:
+            tally.drop("broken" if error else "empty", f"{origin}: {error}" if error else origin)
+            if isinstance(error, MissingImage):  # the row comes back when its image does
+                files["stamps"].write(stamp(str(error.path)).encode())
+
+        conversations = read_tables(tables, config.data, skip)
         for conversation in tqdm(conversations, "preparing", config.data.limit, False, unit=" rows", disable=None):
             for part in image_parts(conversation.messages):
                 if os.path.isabs(part["image"]):

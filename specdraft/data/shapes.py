@@ -46,6 +46,12 @@ class Conversation:
     tokens: tuple[list[int], list[int]] | None = None  # ids and mask, for a row that has them in place of messages
 
 
+class MissingImage(BrokenRow):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"no image at {str(path)[:300]}")
+        self.path = path
+
+
 def expect(condition: object, problem: str) -> None:
     if not condition:
         raise BrokenRow(problem)
@@ -94,13 +100,15 @@ def to_conversation(row: Any, origin: str, columns: dict[str, str], folder: Path
     else:
         prompt = take("prompt")
         expect(prompt is not None, f"no conversation or prompt among the columns {names[:12]}; see data.columns")
+        expect(not isinstance(prompt, dict) or "0" not in prompt, 'these are columns; save rows, as orient="records"')
         turns = exchange(parsed(take("history")), prompt, take("input"), take("reasoning"), take("reply"))
     expect(len(turns) <= MAX_MESSAGES, f"a conversation has at most {MAX_MESSAGES:,} messages")
     messages = [to_message(turn, folder) for turn in turns]
     if system and messages and messages[0]["role"] != "system":
         messages.insert(0, to_message({"role": "system", "content": system}, folder))
     place_images(messages, [image_address(image, folder) for image in images])
-    expect(all(isinstance(tool, dict) for tool in tools), "tools must be a list of JSON schemas")
+    for tool in tools:
+        expect(isinstance(tool, dict) and isinstance(tool.get("function", {}), dict), "tools must be JSON schemas")
     tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
     return Conversation(messages, tools or None, origin, rest)
 
@@ -113,8 +121,10 @@ def exchange(history: Any, prompt: Any, context: Any, reasoning: Any, reply: Any
     """Alpaca, question and answer, and a prompt with or without its completion."""
 
     def turns_of(role: str, value: Any, **fields: Any) -> list[Any]:
-        is_chat = isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]
-        return value if is_chat else [] if value is None or value == "" else [dict(role=role, content=value, **fields)]
+        chat = parsed(value) if isinstance(value, str) and value.startswith("[") else value
+        if isinstance(chat, list) and chat and isinstance(chat[0], dict) and is_message(chat[0]):
+            return chat
+        return [] if value is None or value == "" else [dict(role=role, content=value, **fields)]
 
     turns = []
     for pair in listed(history):
@@ -125,6 +135,11 @@ def exchange(history: Any, prompt: Any, context: Any, reasoning: Any, reply: Any
         prompt = f"{prompt}\n\n{context}" if prompt else context
     asked = turns_of("user", prompt)
     return turns + asked + turns_of("assistant", reply, reasoning=reasoning) if asked else []
+
+
+def is_message(value: dict[str, Any]) -> bool:
+    keys = lowered(value)
+    return str(keys.get("role")).lower() in ROLES and ("content" in keys or "tool_calls" in keys)
 
 
 def to_message(turn: Any, folder: Path) -> Message:
@@ -146,7 +161,7 @@ def to_message(turn: Any, folder: Path) -> Message:
     if reasoning:
         expect(isinstance(reasoning, str), "reasoning must be text")
         message["reasoning_content"] = reasoning
-    if len(turn) > 2:
+    if len(turn) > 2 or content is None:
         expect(are_ids(turn.get("token_ids", [])), "token_ids must be a list of token ids")
         message |= {key: turn[key] for key in KEPT if key in turn}
     return message
@@ -192,7 +207,8 @@ def image_address(image: Any, folder: Path) -> str:
     if len(image) > 64 and re.fullmatch(r"[A-Za-z0-9+/\r\n]+=*\s*", image) and not os.path.isfile(folder / image):
         return f"data:application/octet-stream;base64,{image}"
     path = folder / image.removeprefix("file://").replace("\\", "/")
-    expect(os.path.isfile(path), f"no image at {str(path)[:300]}")
+    if not os.path.isfile(path):
+        raise MissingImage(path)
     return str(path)
 
 
@@ -215,6 +231,12 @@ def place_images(messages: list[Message], images: list[str]) -> None:
     expect(len(holes) == len(images), f"the messages have places for {len(holes)} images and the row has {len(images)}")
     for hole, image in zip(holes, images, strict=True):
         hole["image"] = image
+
+
+def reply_turns(messages: list[Message]) -> list[int]:
+    """The assistant's turns, less the greetings that an application puts before the user's first words."""
+    asked = next((turn for turn, message in enumerate(messages) if message["role"] == "user"), 0)
+    return [turn for turn, message in enumerate(messages) if turn > asked and message["role"] == "assistant"]
 
 
 def as_parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -15,7 +15,8 @@ from specdraft.errors import UserError, require
 
 log = logging.getLogger(__name__)
 METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
-SPLIT = re.compile(r"(?:^|/)((?:train|test|validation|valid|val|dev|eval)(?:_[a-z]+)*)[-_./]")
+OWN_RECORDS = {"preview.jsonl", "generation.json"}  # they lie beside data when run.dir does
+SPLIT = re.compile(r"(?:^|[-_./])((?:train|test|validation|valid|val|dev|eval)(?:_[a-z]+)*)[-_./]")
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,15 @@ def find_table(source: DataSource) -> Table:
 
 
 def is_data(path: Path) -> bool:
-    return format_of(path) in FORMATS and path.name not in METADATA and path.is_file()
+    return format_of(path) in FORMATS and path.name not in METADATA | OWN_RECORDS and path.is_file()
 
 
 def files_in(folder: Path, split: str | None) -> list[Path]:
     names = sorted(name for name in glob.glob("**", root_dir=folder, recursive=True) if is_data(folder / name))
     require(names, f"no data file ({', '.join(FORMATS)}) in {folder}")
     splits = [match[1] if (match := SPLIT.search(name.lower())) else "" for name in names]
-    if all(splits):  # laid out as a dataset, whose test rows must stay out of training
+    if any(splits):  # laid out as a dataset, whose test rows must stay out of training
+        splits = [its_split or "train" for its_split in splits]
         chosen = choose_split(str(folder), list(dict.fromkeys(splits)), split)
         names = [name for name, its_split in zip(names, splits, strict=True) if its_split == chosen]
     return [folder / name for name in names]
