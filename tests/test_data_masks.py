@@ -249,3 +249,27 @@ def test_every_shared_row_is_kept_with_its_last_answer(shared, name):
         else:
             answer = [m["content"] for m in conversation.messages if m["role"] == "assistant"][-1]
             assert answer.strip() in chat.tokenizer.decode(last.ids[last.mask])
+
+
+def test_a_dropped_parallel_call_of_the_same_tool_is_reported(shared):
+    messages = [AGENT[0], AGENT[1] | {"tool_calls": [CALL, CALL]}]
+    assert notes_of(shared_chat(shared, GPT_OSS), messages, TOOLS) == {"the template drops assistant tool calls"}
+    assert notes_of(shared_chat(shared, QWEN), messages, TOOLS) == set()
+
+
+@pytest.mark.parametrize("name", [QWEN, GPT_OSS, GLM])
+def test_a_written_reply_is_read_back_into_its_reasoning_and_content(shared, name):
+    chat = shared_chat(shared, name)
+    for reply in AGENT[5], AGENT[3]:
+        (sample,) = chat.samples(Conversation([AGENT[0], reply]))
+        ids = sample.input_ids[sample.loss_mask].tolist()
+        assert chat.message(ids, True) == reply
+    cut = next(ids[:end] for end in range(len(ids)) if chat.tokenizer.decode(ids[:end]).endswith("Below"))
+    assert chat.message(cut, False) == {"role": "assistant", "content": "", "reasoning_content": "Below"}
+
+
+def test_a_greeting_after_the_system_prompt_does_not_cost_the_row():
+    strict = "{{ raise_exception('no user') if 'user' not in messages | map(attribute='role') }}" + CHATML
+    chat, messages = make_chat(strict), [{"role": "system", "content": "s"}, *alternating(*"abcd")[1:]]
+    (sample,) = chat.samples(Conversation(messages))
+    assert chat.tokenizer.decode(sample.input_ids[sample.loss_mask]) == "d<|im_end|>"

@@ -127,7 +127,8 @@ def test_own_prompts_are_distinct_and_filled():
 
 @pytest.mark.parametrize(
     "roles, expected",
-    [("su", "su?"), ("uu", "u?u?"), ("uauau", "u?u?u?"), ("uuaa", "uu?"), ("auatta", "au?tt?"), ("s", "s")],
+    [("su", "su?"), ("uu", "u?u?"), ("uauau", "u?u?u?"), ("uuaa", "uu?"), ("auatta", "au?tt?"), ("s", "s")]
+    + [("saua", "sau?"), ("sauu", "sau?u?"), ("sa", "s?")],
 )
 def test_which_turns_the_target_writes(roles, expected):
     names = {"s": "system", "u": "user", "a": "assistant", "t": "tool"}

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from miniatures import write_vision
 from PIL import Image
-from support import byte_tokenizer, specdraft
+from support import CHATML, byte_tokenizer, specdraft
 
 from specdraft.generation import server
 
@@ -145,3 +145,14 @@ def test_images_travel_as_data_urls(stand_in, generate, tmp_path):
     (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "what", "image": "red.png"}) + "\n")
     assert len(generate(target__path=write_vision(tmp_path / "target", "qwen3_vl"))) == 1
     assert stand_in.requests[-1]["messages"][0]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")
+
+
+def test_reasoning_stays_out_of_the_next_prompt_where_the_template_removes_it(stand_in, generate, tmp_path):
+    reasoning = "{% if loop.last and m.thinking %}<|im_start|>hm {{ m.thinking }}<|im_start|>so {% endif %}"
+    (tmp_path / "t.jinja").write_text(CHATML.replace("{{ m.content }}", reasoning + "{{ m.content }}"))
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"turns": ["a", "b"]}))
+    ids = TOKENIZER.encode("<|im_start|>hm why<|im_start|>so yes<|im_end|>")
+    stand_in.fault = lambda *_: {"token_ids": ids}
+    (reply,) = generate(data__template=tmp_path / "t.jinja")
+    assert (reply["reasoning_content"], reply["content"], reply["token_ids"]) == ("why", "yes", ids)
+    assert "assistant\nyes<|im_end|>" in TOKENIZER.decode(stand_in.requests[-1]["prompt"])

@@ -16,7 +16,7 @@ import transformers
 
 from specdraft.config import Config
 from specdraft.data.images import Picture, Vision
-from specdraft.data.shapes import Conversation, Message, image_parts
+from specdraft.data.shapes import Conversation, Message, image_parts, reply_turns
 from specdraft.data.template import Document, Span, Template, Tools, Unusable, fields_of, occurs
 from specdraft.errors import UserError, require
 from specdraft.records import Sample
@@ -41,15 +41,16 @@ class Chat:
         self.max_length = config.data.max_length
         self.vision = Vision(config)
         stops = [stop for i in stop_ids if i < len(tokenizer) and (stop := tokenizer.decode([i]))]
-        pattern = "|".join(map(re.escape, sorted(stops, key=len, reverse=True))) or "(?!)"
-        self.template = Template(tokenizer, config.data.template_options, re.compile(pattern))
+        specials = [token for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.specials = any_of([token.content for token in specials])
+        self.template = Template(tokenizer, config.data.template_options, any_of(stops))
         source = json.dumps([tokenizer.chat_template, config.data.template_options], sort_keys=True, ensure_ascii=False)
         self.template_hash = hashlib.sha256(source.encode()).hexdigest()
         # A tokenizer splits at these tokens first, so text can be tokenised in pieces that begin and end with them.
         self.joints = [
             token.content
-            for token in tokenizer.added_tokens_decoder.values()
-            if token.special and not token.normalized and not token.single_word
+            for token in specials
+            if not token.normalized and not token.single_word
             if token.content in source or token.content in stops
         ]
 
@@ -61,6 +62,12 @@ class Chat:
             text = self.vision.expand(Document(text, []), pictures).text
         ids = torch.tensor(self.tokenize([text])[0], dtype=torch.int64)
         return Sample(ids, torch.zeros_like(ids, dtype=torch.bool), self.vision.media(ids, pictures))
+
+    def message(self, ids: list[int], stopped: bool) -> Message:
+        """A reply as the next request holds it: an engine parts the reasoning from the content, and drops markers."""
+        reply = self.tokenizer.decode(ids[:-1] if stopped else ids, clean_up_tokenization_spaces=False)
+        texts = {name: self.specials.sub("", text) for name, text in self.template.parse(reply, stopped).items()}
+        return {"role": "assistant", "content": ""} | {name: text for name, text in texts.items() if text}
 
     def samples(self, conversation: Conversation) -> list[Sample]:
         """Empty if the conversation cannot be used; `encode` gives the reason."""
@@ -107,7 +114,7 @@ class Chat:
             yield np.array(conversation.tokens[0], np.int32), np.array(conversation.tokens[1], bool), []
             return
         given = conversation.messages
-        replies = [turn for turn, message in enumerate(given) if turn and is_trained(message)]
+        replies = [turn for turn in reply_turns(given) if is_trained(given[turn])]
         if not replies:
             raise Unusable("no reply")
         given = given[: replies[-1] + 1]
@@ -149,7 +156,8 @@ class Chat:
 
     def check_generated(self, message: Message) -> None:
         self.check_ids(message["token_ids"])
-        texts = (self.tokenizer.decode(message["token_ids"], skip_special_tokens=skip) for skip in (True, False))
+        spelled = self.tokenizer.decode(message["token_ids"], clean_up_tokenization_spaces=False)
+        texts = spelled, self.specials.sub("", spelled)
         if isinstance(message["content"], str) and not any(occurs(message["content"], text) for text in texts):
             raise Unusable("token_ids do not spell the content: it was edited, or another tokenizer made them")
 
@@ -159,6 +167,9 @@ class Chat:
         if "token_ids" in message or not is_trained(message):
             return is_trained(message)
         lost = [name for name, said in fields_of(message) if not occurs(said, reply)]
+        called = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        if any(reply.count(name) < called.count(name) for name in set(called)):  # parallel calls of one tool
+            lost.append("tool calls")
         notes.update(f"the template drops assistant {name}" for name in lost)
         if not self.template.stops.search(reply):
             notes.add("the template ends a reply with none of the target's stop tokens")
@@ -216,8 +227,12 @@ class Chat:
             yield history[:base] + ending, places
 
 
+def any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
 def is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
+    return message.get("weight", 1) != 0
 
 
 def load_chat(config: Config) -> Chat:
@@ -232,7 +247,10 @@ def load_chat(config: Config) -> Chat:
     model = model.get("text_config", {}) | {key: value for key, value in model.items() if value is not None}
     if data.template:
         require(Path(data.template).is_file(), f"no chat template at {data.template}")
-        tokenizer.chat_template = Path(data.template).read_text(encoding="utf-8-sig")
+        try:
+            tokenizer.chat_template = Path(data.template).read_text(encoding="utf-8-sig")
+        except UnicodeDecodeError:
+            raise UserError(f"{data.template} is not UTF-8 text; save it as UTF-8") from None
     elif "vision_config" in model:  # engines prefer the processor's template to the tokenizer's
         own = transformers.ProcessorMixin.get_processor_dict(path)[0].get("chat_template")
         tokenizer.chat_template = own or tokenizer.chat_template

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from specdraft.data.shapes import Message, as_parts
+from specdraft.data.shapes import Message, as_parts, reply_turns
 from specdraft.errors import UserError
 
 Tools = list[dict[str, Any]] | None
@@ -117,7 +117,7 @@ class Template:
 
     def documents(self, messages: list[Message], tools: Tools) -> Iterator[Document]:
         """`messages` are adapted and end with a reply. A reply whose prompt rewrites the past opens a new document."""
-        turns = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
+        turns = reply_turns(messages)
         try:
             whole = self.replies_at_once(messages, tools, turns) if len(turns) > 2 else None
         except Unusable:  # the replies before the one at fault are still good
@@ -228,3 +228,27 @@ class Template:
                 between = ""
             markers[role] = stop[0] if (stop := self.stops.search(between)) else ""
         return markers
+
+    def frame(self, *fields: str) -> list[str] | None:
+        """The text that the target writes before each of these fields of a reply, if the template shows them all."""
+        turns = {"role": "user", "content": "?"}, {"role": "assistant"} | dict.fromkeys(fields, MARK)
+        try:
+            pieces = self.exchange([self.adapt(turn) for turn in turns], None, 1)[1].split(MARK)[:-1]
+        except Unusable:
+            return None
+        return pieces if len(pieces) == len(fields) else None
+
+    @cached_property
+    def frames(self) -> tuple[list[str] | None, list[str] | None]:
+        return self.frame("reasoning_content", "content"), self.frame("content")
+
+    def parse(self, reply: str, stopped: bool) -> dict[str, str]:
+        """The fields that the template would render as `reply`, which has no stop token."""
+        reasoned, plain = self.frames
+        if plain and plain[0] and reply.startswith(plain[0]):
+            return {"content": reply.removeprefix(plain[0])}
+        if reasoned and reasoned[1].strip() and reply.startswith(reasoned[0]):
+            reasoning, closed, content = reply.removeprefix(reasoned[0]).partition(reasoned[1])
+            if closed or not stopped:
+                return {"reasoning_content": reasoning, "content": content}
+        return {"content": reply}

@@ -20,7 +20,7 @@ from specdraft.config.data import DataConfig
 from specdraft.data.chat import load_chat
 from specdraft.data.conversations import Conversation, Message, read_conversations
 from specdraft.data.samples import load_samples
-from specdraft.data.shapes import COLUMNS
+from specdraft.data.shapes import COLUMNS, reply_turns
 from specdraft.data.template import Unusable
 from specdraft.dumps.format import stored_bytes
 from specdraft.dumps.writer import DumpWriter, target_writer
@@ -44,11 +44,11 @@ KNOWN = {name for names in COLUMNS.values() for name in names}  # columns that w
 
 def script(messages: list[Message]) -> list[Message | None]:
     """The messages to keep, with None wherever the target speaks."""
-    unanswered = all(message["role"] != "assistant" for message in messages)
+    replies = set(reply_turns(messages))
     lines: list[Message | None] = []
-    for message in messages:
-        if message["role"] != "assistant" or not lines:
-            lines += [message, None] if unanswered and message["role"] == "user" else [message]
+    for turn, message in enumerate(messages):
+        if turn not in replies:
+            lines += [message, None] if not replies and message["role"] == "user" else [message]
         elif lines[-1]:
             lines.append(None)
     return [*lines, None] if lines and lines[-1] and lines[-1]["role"] in ("user", "tool") else lines
@@ -168,8 +168,8 @@ class Rewriter:
                     continue
                 reply = yield self.request(index, messages, conversation.tools)
                 ids, ending = reply.token_ids + reply.overrun, "stop" if reply.stopped else "length"
-                text = self.chat.tokenizer.decode(reply.token_ids[: -1 if reply.stopped else None], True)
-                messages.append({"role": "assistant", "content": text, "token_ids": ids, "finish_reason": ending})
+                message = self.chat.message(reply.token_ids, reply.stopped)
+                messages.append(message | {"token_ids": ids, "finish_reason": ending})
                 answered, problem = len(messages), ""
                 self.counts.update({ending: 1, "tokens": len(ids)})
                 if reply.states:
