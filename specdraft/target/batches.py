@@ -88,7 +88,7 @@ class Batcher:
         delta_rule = "linear_attention" in kinds and hasattr(text, "linear_conv_kernel_dim")
         self.cuts = not self.alone and (self.indexed or delta_rule)
         has_experts = any(hasattr(module, "_apply_gate") for module in modules)
-        self.slack = 0 if on_cpu else 4096 if has_experts else 256  # padding that costs less than one more call
+        self.slack = 0 if on_cpu else 1024 if has_experts else 256  # padding that costs less than one more call
 
     def tokens(self, length: int) -> int:
         """How many tokens a call takes, from documents this long."""

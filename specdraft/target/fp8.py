@@ -10,6 +10,7 @@ from specdraft.matmul import linear
 
 EXPERT_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}  # dequantised at a time; on a GPU, enough to hide kernel launches
 MOST_EXPERTS = 0.25  # of a layer's experts, at a time
+TILE_DEPTH = 64  # columns that the fused kernel takes at a time, under one scale
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,24 @@ def has_plain_experts(module: nn.Module) -> bool:
     return getattr(module, "has_gate", False) and not any(getattr(module, name, False) for name in unusual)
 
 
+def suits_kernel(weight: Tensor | Fp8) -> bool:
+    if not isinstance(weight, Fp8) or weight.data.dtype != torch.float8_e4m3fn:
+        return False
+    return weight.data.shape[-1] % TILE_DEPTH == weight.block[1] % TILE_DEPTH == 0
+
+
+def fuses(x: Tensor) -> bool:
+    """Older GPUs have no FP8 type, and tensor cores would round fp32."""
+    return x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device) >= (8, 9)
+
+
 def run_experts(module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Tokens [T, H] through their experts [T, k], dequantising a few experts at a time."""
     gate_up, down = (getattr(module, name) for name in ("gate_up_proj", "down_proj"))
+    if fuses(hidden_states) and suits_kernel(gate_up) and suits_kernel(down):
+        from specdraft.target.kernels import run_fused  # the CPU needs no Triton
+
+        return run_fused(module, hidden_states, top_k_index, top_k_weights)
     experts, size = len(gate_up.data), gate_up.data[0].numel() * hidden_states.element_size()
     step = max(1, min(EXPERT_BYTES[hidden_states.device.type] // size, int(MOST_EXPERTS * experts)))
     choices = top_k_index.flatten()
