@@ -2,6 +2,7 @@ import gzip
 import json
 import random
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -136,6 +137,19 @@ def test_killed_at_any_write_it_resumes_to_the_same_bytes(keys, whole, tmp_path,
         assert contents(folder) == contents(whole)
 
 
+def test_a_lost_shard_is_written_again_or_named(keys, whole, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(writer.DumpWriter, "write_manifest", lambda *_: sys.exit())
+        specdraft("dump", dump__path=tmp_path, **keys)
+    (tmp_path / "000001.safetensors").unlink()
+    (tmp_path / "000002.safetensors").write_bytes(b"cut")
+    specdraft("dump", dump__path=tmp_path, **keys)
+    assert contents(tmp_path) == contents(whole)
+    (tmp_path / "000001.safetensors").unlink()
+    with pytest.raises(SystemExit, match="000001.safetensors is missing"):
+        specdraft("dump", dump__path=tmp_path, **keys)
+
+
 def test_what_would_mix_or_overwrite_is_refused(keys, whole, tmp_path, monkeypatch):
     other, before = write_tiny_target(tmp_path / "other", seed=1), contents(whole)
     changes = dict(target={"target__path": other}, aux_layers={"target__aux_layers": "[1,2,3]"})
@@ -244,7 +258,7 @@ def test_verify_names_what_differs(cause, keys, samples, model, tiny_target, tmp
 
 
 def test_verify_compares_with_the_data(keys, whole, tmp_path):
-    with pytest.raises(SystemExit, match="other prompts"):
+    with pytest.raises(SystemExit, match="other prompts.*other.jsonl.*null"):
         specdraft("verify", dump__path=whole, **keys | {"data__path": write_chats(tmp_path / "other.jsonl", ROWS, 1)})
 
 

@@ -8,13 +8,14 @@ from specdraft.config import Config
 from specdraft.data.samples import PreparedSamples, load_samples
 from specdraft.dumps.format import MANIFEST, UNFINISHED, stored_bytes
 from specdraft.dumps.reader import open_dump
-from specdraft.dumps.writer import computed_in, free_bytes, target_writer
+from specdraft.dumps.writer import free_bytes, target_writer
 from specdraft.errors import require
 from specdraft.generation.rewrite import Rewriter
 from specdraft.ranks import World
 from specdraft.records import Samples, Source
 from specdraft.target.info import read_info
 from specdraft.target.live import open_target
+from specdraft.target.skeleton import dtype_name
 
 log = logging.getLogger(__name__)
 DISK_SHARE = 0.5  # of the free space, for states that nobody asked for; checkpoints need the rest
@@ -45,7 +46,7 @@ def open_source(config: Config, world: World, epochs: float | Callable[[Samples]
         count_epochs(dump.samples)
         return dump
     require(config.data.path or config.generate.own_prompts, "set data.path, dump.path or generate.own_prompts")
-    lossless = computed_in(config, world)
+    lossless = dtype_name(config.target, world.device)
     if not config.data.path:
         rewriter = Rewriter(config, world)
         # Generation computes the states anyway, so keeping them pays even for one epoch.

@@ -79,8 +79,11 @@ def recompute(dump: Dump, config: Config, world: World) -> list[Finding]:
         target = replace(target, dtype=dump.manifest["computed_in"])
     if config.data.path:
         samples = load_samples(config, world)
-        same = samples.digest == dump.samples.digest
-        require(same, "the dump was made from other prompts, masks or images than data.path gives with this template")
+        require(
+            samples.digest == dump.samples.digest,
+            f"the dump was made from other prompts, masks or images than {config.data.path} gives with this template; "
+            "set data.path to its data, or to null to check it against the target alone",
+        )
     order = random.Random(config.seed).sample(range(len(samples)), len(samples))
     chosen: list[int] = []
     for index in order:

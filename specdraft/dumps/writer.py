@@ -33,15 +33,16 @@ from specdraft.dumps.format import (
     read_manifest,
     stored_bytes,
 )
+from specdraft.dumps.reader import StoredSamples
 from specdraft.errors import UserError, require
 from specdraft.files import replacing, write_json
 from specdraft.ranks import World
 from specdraft.records import Features, Sample, Samples, Source, TargetInfo
 from specdraft.target.info import read_info
-from specdraft.target.skeleton import Skeleton
+from specdraft.target.skeleton import dtype_name
 
 log = logging.getLogger(__name__)
-GROUP_TOKENS = 32768  # a streamed target dequantises its experts once a group
+GROUP_TOKENS = 32768  # calls never mix groups, and each call of an MoE layer reads all of its experts
 SMALLEST_SHARD, LARGEST_SHARD = 32e6, 1e9
 DISK_MARGIN = 1.05
 
@@ -148,13 +149,15 @@ class DumpWriter:
         self.wait()
         self.world.barrier()
         receipts = [json.loads(path.read_bytes()) for path in sorted(self.folder.glob("*.receipt"))]
+        sizes = {path.name: path.stat().st_size for path in self.folder.glob("[!.]*.safetensors")}
         self.world.barrier()
-        return [receipt for receipt in receipts if receipt.get("data", digest) == digest]  # replies can be edited
+        whole = [receipt for receipt in receipts if sizes.get(receipt["shard"]["file"]) == receipt["shard"]["bytes"]]
+        return [receipt for receipt in whole if receipt.get("data", digest) == digest]  # replies can be edited
 
     def complete(self, samples: Samples, open_source: Callable[[], Source]) -> None:
         """Store the samples that are still missing, and write the manifest. With none missing, no source is opened."""
         if self.finished:
-            same = read_manifest(self.folder / MANIFEST)["data"] == samples.digest
+            same = StoredSamples(self.folder, read_manifest(self.folder / MANIFEST)).digest == samples.digest
             require(same, f"{self.folder} holds a dump of other data; use another folder")
             log.info(f"The dump in {self.folder} is complete")
             return self.tidy()
@@ -236,12 +239,9 @@ def match_offered(samples: Samples, receipts: list[dict[str, Any]]) -> dict[int,
     return {index: key for index, key in named if key in keys}
 
 
-def computed_in(config: Config, world: World) -> str:
-    return str(Skeleton(config.target, world.device).dtype).removeprefix("torch.")
-
-
 def target_writer(
     folder: Path, dtype: str, config: Config, world: World, template: str, data: str | None, generation: Any = None
 ) -> DumpWriter:
-    origin = {"template": template, "computed_in": computed_in(config, world), "data": data, "generation": generation}
+    origin = {"template": template, "computed_in": dtype_name(config.target, world.device), "data": data}
+    origin |= {"generation": generation}
     return DumpWriter(folder, read_info(config.target), dtype, config.dump.shard_mb, world, **origin)
