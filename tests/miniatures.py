@@ -32,6 +32,8 @@ FAMILIES = {
     "granite": GQA | dict(logits_scaling=4.0, embedding_multiplier=3.0),
     "cohere": GQA | dict(logit_scale=0.25),
     "phi": DENSE,
+    "youtu": DENSE | dict(num_key_value_heads=4, q_lora_rank=24, kv_lora_rank=16, qk_nope_head_dim=8, v_head_dim=8),
+    "minimax": GQA | dict(num_local_experts=4, block_size=16),
     "gpt2": dict(n_embd=32, n_layer=LAYERS, n_head=4, n_positions=128),
 }
 GLM5_TEXT = INDEXED | dict(
@@ -69,7 +71,8 @@ def save_random(folder, config, tokenizer, seed=0, auto=AutoModelForCausalLM, dt
     torch.manual_seed(seed)
     model = auto.from_config(config)
     for name, tensor in model.state_dict().items():
-        if not tensor.is_floating_point():
+        # MiniMax stores the decays that make it causal.
+        if not tensor.is_floating_point() or name.endswith(("_decay", "slope_rate")) and "self_attn" in name:
             continue
         if tensor.ndim >= 2:
             tensor.normal_(std=1.0 if "embed" in name else tensor.shape[-1] ** -0.5)

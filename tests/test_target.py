@@ -8,10 +8,12 @@ import pytest
 import torch
 from miniatures import (
     FAMILIES,
+    GQA,
     VISION_TOWERS,
     ListedSamples,
     quantize,
     random_samples,
+    save_random,
     vision_sample,
     write_family,
     write_glm5,
@@ -19,8 +21,8 @@ from miniatures import (
     write_vision,
 )
 from safetensors.torch import load_file, save_file
-from support import SMOL, relative_error, specdraft, write_tiny_target
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from support import SMOL, byte_tokenizer, relative_error, specdraft, write_tiny_target
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from specdraft.config.target import TargetConfig
 from specdraft.errors import UserError
@@ -92,6 +94,54 @@ def test_linear_attention_is_padded_and_chunked_but_never_packed(glm5):
     assert shapes == [[(1, 40), (1, 10)], [(2, 20)], [(1, 9)]]
     padded = next(source.read([[1, 2]]))[1]
     assert relative_error(padded.aux, plain_states(plain_model(glm5[1]), samples[2])[0]) < 1e-5
+
+
+def test_padding_does_not_reach_lightning_attention(tmp_path):
+    samples = random_samples([40, 19])
+    source = open_target(TargetConfig(str(write_family(tmp_path, "minimax"))), samples, World())
+    source.batcher.slack = 100
+    assert len(list(source.batcher.split(samples))) == 1
+    assert relative_error(next(source.read([[0, 1]]))[1].aux, plain_states(plain_model(tmp_path), samples[1])[0]) < 1e-5
+
+
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_aux_states_are_inputs_where_transformers_lists_outputs(family, tmp_path):
+    config = AutoConfig.for_model(family, hidden_size=32, num_hidden_layers=8, vocab_size=258)
+    folder, samples = save_random(tmp_path, config, byte_tokenizer()), random_samples([15])
+    aux, logits = plain_states(plain_model(folder), samples[0], [layer - 1 for layer in AUX])
+    (features,) = read(folder, samples, mode="stream" if family == "mamba" else "resident")
+    assert relative_error(features.aux, aux) < 1e-5
+    assert relative_error(load_ends(TargetConfig(str(folder)), CPU).logits(features.final), logits) < 1e-5
+    if family == "rwkv":
+        with pytest.raises(UserError, match="rwkv rescales .* target.mode=resident"):
+            read(folder, samples, mode="stream")
+
+
+def test_gpt_oss_in_mxfp4(tmp_path):
+    sizes = GQA | dict(hidden_size=64, intermediate_size=32, num_local_experts=4, num_experts_per_tok=2, vocab_size=258)
+    twin = save_random(tmp_path / "twin", AutoConfig.for_model("gpt_oss", sliding_window=8, **sizes), byte_tokenizer())
+    folder, plain = shutil.copytree(twin, tmp_path / "model"), load_file(twin / "model.safetensors")
+    packed, plain = dict(plain), {key: tensor.clone() for key, tensor in plain.items()}
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for key in [key for key in plain if key.endswith("_proj")]:
+        experts, columns, rows = packed.pop(key).shape
+        codes = torch.randint(16, (experts, rows, columns // 32, 32))
+        exponents = torch.randint(-6, -3, codes.shape[:-1])
+        values = magnitudes[codes % 8] * (1 - 2 * (codes // 8)) * 2.0 ** exponents[..., None]
+        plain[key] = values.flatten(2).mT.contiguous()
+        packed[f"{key}_blocks"] = (codes[..., 0::2] + 16 * codes[..., 1::2]).byte()
+        packed[f"{key}_scales"] = (exponents + 127).byte()
+    save_file(plain, tmp_path / "plain")
+    (tmp_path / "plain").replace(twin / "model.safetensors")
+    save_file(packed, folder / "model.safetensors")
+    edit_config(quantization_config={"quant_method": "mxfp4"})(folder)
+    assert_same_as(twin, folder, random_samples([21, 5]), dict(mode="resident"), dict(mode="stream"))
+    bundle = open_target(TargetConfig(str(folder), "stream"), random_samples([5]), World()).runner.loader.bundles[0]
+    assert bundle.copied_bytes() == 4 * 3 * 64 * 32 * 4  # the plan counts the unpacked experts
+    del packed["model.layers.1.mlp.experts.down_proj_scales"]
+    save_file(packed, folder / "model.safetensors")
+    with pytest.raises(UserError, match="layers.1.mlp.experts.down_proj_blocks is MXFP4 but has no scale"):
+        read_info(TargetConfig(str(folder)))
 
 
 @pytest.mark.parametrize("mode", ["resident", "stream"])
@@ -298,6 +348,8 @@ FAULTS = {
     f"no weights for the parameter {LAYER}attn_hc.base": edit_tensors(lambda x: x.pop(LAYER + "hc_attn_base")),
     r"conv1d.weight is stored as \[32, 1, 4\]": edit_tensors(lambda x: x.pop(LAYER + "self_attn.k_conv1d.weight")),
     f"quantisation: {EXPERT} is torch.int8": edit_tensors(lambda x: x.update({EXPERT: x[EXPERT].view(torch.int8)})),
+    f"{EXPERT} is torch.bfloat16, not FP8": edit_tensors(lambda x: x.update({EXPERT: x[EXPERT].bfloat16()})),
+    "_scale_inv is torch.uint8": edit_tensors(lambda x: x.update({EXPERT + "_scale_inv": torch.ones(2, 2).byte()})),
     "unsupported quantisation awq": edit_config(quantization_config={"quant_method": "awq"}),
     "unsupported quantisation compressed-tensors int4": edit_config(quantization_config=INT4),
     "cannot load the model": lambda folder: (folder / "config.json").write_text("{"),

@@ -21,7 +21,8 @@ from specdraft.config.target import TargetConfig
 from specdraft.errors import UserError, require
 from specdraft.target.checkpoint import Checkpoint
 
-FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "mxfp4")
+PACKED = "_blocks"  # ends the key of MXFP4 experts
 CPU = torch.device("cpu")
 
 
@@ -80,13 +81,13 @@ def read_config(target: TargetConfig) -> Any:
 
 
 def fp8_block(quantization: dict[str, Any]) -> tuple[int, int] | None:
-    """The block size that a checkpoint declares. Refuses everything but FP8."""
+    """The block size that a checkpoint declares. Refuses everything but FP8 and MXFP4."""
     schemes = [group.get("weights") or {} for group in (quantization.get("config_groups") or {}).values()]
     method = quantization.get("quant_method")
     kinds = {f"{scheme.get('type')}{scheme.get('num_bits')}" for scheme in schemes if scheme} - {"float8"}
     require(
-        not quantization or (method in FP8_METHODS and not kinds),
-        f"unsupported quantisation {' '.join([str(method), *sorted(kinds)])}; use an FP8 or unquantised checkpoint",
+        not quantization or (method in METHODS and not kinds),
+        f"unsupported quantisation {' '.join([str(method), *sorted(kinds)])}; use FP8, MXFP4 or unquantised weights",
     )
     sizes = [quantization.get("weight_block_size"), *(scheme.get("block_structure") for scheme in schemes)]
     return next(((size[0], size[1]) for size in sizes if size), None)
@@ -146,7 +147,7 @@ class Skeleton:
         scales = {self.scale_key(key) for key in keys} - self.empty.keys()
         recipes: dict[str, Recipe] = {}
         for key in sorted(keys.keys() - scales, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, self.empty)
+            name, pattern = rename_source_key(key.removesuffix(PACKED), renamings, converters, prefix, self.empty)
             if name not in self.empty and key in self.empty:
                 name, pattern = key, None
             if name in self.empty:  # others belong to parts that transformers does not run, such as an MTP block
@@ -154,7 +155,8 @@ class Skeleton:
         return list(recipes.values())
 
     def scale_key(self, key: str) -> str | None:
-        return next((name for name in (f"{key}_scale_inv", f"{key}_scale") if name in self.checkpoint.shards), None)
+        names = [f"{key.removesuffix(PACKED)}_scales"] if key.endswith(PACKED) else [f"{key}_scale_inv", f"{key}_scale"]
+        return next((name for name in names if name in self.checkpoint.shards), None)
 
     def names(self, module: nn.Module) -> list[str]:
         path = self.paths[module]

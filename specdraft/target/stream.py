@@ -36,6 +36,10 @@ def layer_bundles(skeleton: Skeleton) -> list[Bundle]:
         not shared and not getattr(skeleton.text, "num_kv_shared_layers", 0),
         f"the layers of {skeleton.text.model_type} share weights or keys, so it needs target.mode=resident",
     )
+    require(
+        not getattr(skeleton.text, "rescale_every", 0),
+        f"{skeleton.text.model_type} rescales all its weights in its first call, so it needs target.mode=resident",
+    )
     return [Bundle(skeleton, skeleton.recipes_for(skeleton.names(layer))) for layer in skeleton.layers]
 
 

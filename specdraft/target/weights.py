@@ -7,11 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from specdraft.errors import UserError, require
 from specdraft.target.checkpoint import Stored, read_span
 from specdraft.target.fp8 import Dequantize, FastLinear, Fp8, has_plain_experts, run_experts
-from specdraft.target.skeleton import Recipe, Skeleton
+from specdraft.target.skeleton import PACKED, Recipe, Skeleton
 
 Weights = dict[str, Tensor | Fp8]
 ALIGNMENT = 256
@@ -25,6 +26,21 @@ def is_fp8(stored: Stored) -> bool:
 def owner(skeleton: Skeleton, name: str) -> tuple[nn.Module, str]:
     path, _, attribute = name.rpartition(".")
     return skeleton.model.get_submodule(path), attribute
+
+
+def require_readable(skeleton: Skeleton, key: str, parameter: Tensor) -> None:
+    stored, scale = skeleton.checkpoint[key], skeleton.scale_key(key)
+    if key.endswith(PACKED):
+        fits = scale and len(stored.shape) == 4 and skeleton.checkpoint[scale][2:] == (torch.uint8, stored.shape[:-1])
+        require(fits, f"{key} is MXFP4 but has no scale for each block, {key.removesuffix(PACKED)}_scales")
+    elif is_fp8(stored):
+        require(scale, f"{key} is FP8 but has no scale, {key}_scale_inv")
+        kind = skeleton.checkpoint[str(scale)].dtype
+        require(kind.is_floating_point, f"unsupported quantisation: {scale} is {kind}")
+    elif parameter.is_floating_point():
+        require(stored.dtype.is_floating_point, f"unsupported quantisation: {key} is {stored.dtype}")
+        # Nothing tells a weight that was only cast from one that was also scaled.
+        require(scale != f"{key}_scale_inv", f"{key} is {stored.dtype}, not FP8, but still has the scale {scale}")
 
 
 class Bundle:
@@ -47,11 +63,7 @@ class Bundle:
         skeleton, checkpoint = self.skeleton, self.skeleton.checkpoint
         keys = [key for key, _ in recipe.sources]
         for key in keys:
-            stored, floating = checkpoint[key], skeleton.empty[recipe.name].is_floating_point()
-            require(
-                stored.dtype.is_floating_point or not floating, f"unsupported quantisation: {key} is {stored.dtype}"
-            )
-            require(not is_fp8(stored) or skeleton.scale_key(key), f"{key} is FP8 but has no scale, {key}_scale_inv")
+            require_readable(skeleton, key, skeleton.empty[recipe.name])
         runs = [[key] for key in keys]
         if recipe.converter and recipe.steps in STACKINGS:
             parts = [[key for key, matched in recipe.sources if matched == p] for p in recipe.converter.source_patterns]
@@ -71,7 +83,8 @@ class Bundle:
         return runs
 
     def with_scale(self, key: str) -> tuple[str, ...]:
-        return (key, str(self.skeleton.scale_key(key))) if is_fp8(self.skeleton.checkpoint[key]) else (key,)
+        scaled = key.endswith(PACKED) or is_fp8(self.skeleton.checkpoint[key])
+        return (key, str(self.skeleton.scale_key(key))) if scaled else (key,)
 
     def view(self, buffer: Tensor, run: Sequence[str], lead: tuple[int, ...]) -> Tensor | Fp8:
         def view_of(key: str) -> Tensor:
@@ -81,6 +94,8 @@ class Bundle:
         data, *scales = map(view_of, self.with_scale(run[0]))
         if not scales:
             return data
+        if run[0].endswith(PACKED):
+            return convert_moe_packed_tensors(data, scales[0], dtype=self.skeleton.dtype, rows_per_chunk=1 << 23)
         require(data.ndim - len(lead) >= 2, f"unsupported quantisation: {run[0]} is FP8 but not a matrix")
         *batch, rows, columns = data.shape
         found, declared = scales[0].shape[len(lead) :], self.skeleton.block
@@ -128,8 +143,14 @@ class Bundle:
 
     def copied_bytes(self) -> int:
         """What `install` needs beside the buffer."""
+
+        def is_view(value: Tensor | Fp8, empty: Tensor) -> bool:
+            if isinstance(value, Fp8):
+                return empty.ndim == 3
+            return value.dtype == empty.dtype and value.untyped_storage().nbytes() == self.size
+
         pairs = [(value, self.skeleton.empty[name]) for name, value in self.shapes.items()]
-        return sum(e.nbytes for v, e in pairs if (e.ndim < 3 if isinstance(v, Fp8) else v.dtype != e.dtype))
+        return sum(empty.nbytes for value, empty in pairs if not is_view(value, empty))
 
 
 def install(skeleton: Skeleton, weights: Weights, keep_fp8: bool = False) -> None:
