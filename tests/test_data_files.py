@@ -242,3 +242,9 @@ def test_a_folders_test_rows_and_run_records_stay_out(tmp_path, names):
         write(tmp_path / f"{name}.jsonl", {"prompt": name})
     assert {messages[0]["content"] for messages in messages_of(tmp_path)} == set(names[:2])
     assert messages_of(tmp_path, split="test") == [alternating(names[2])]
+
+
+def test_spaces_after_commas_count_only_where_the_header_has_none(tmp_path):
+    for text, reply in ('prompt, reply\nq, "a, b"\n', "a, b"), ("prompt,reply\nq,  a\n", "  a"):
+        (tmp_path / "a.csv").write_text(text)
+        assert messages_of(tmp_path / "a.csv") == [alternating("q", reply)]

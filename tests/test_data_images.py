@@ -187,3 +187,9 @@ def test_text_and_image_rows_go_through_every_command(family, tmp_path):
     specdraft("eval", **keys, eval__prompts=tmp_path / "a.jsonl", eval__max_new_tokens=6, eval__timed_prompts=0)
     decoded = [json.loads(line) for line in (tmp_path / "run/eval_replies.jsonl").read_text().splitlines()]
     assert [row["token_ids"] for row in decoded] == [reply.input_ids[reply.loss_mask].tolist() for reply in replies]
+
+
+def test_an_image_option_of_the_wrong_type_is_named(qwen, tmp_path):
+    draw(tmp_path / "a.png")
+    with pytest.raises(UserError, match="data.image_options: .*size"):
+        load(qwen, tmp_path / "a.jsonl", [{"image": "a.png", "prompt": "q", "reply": "a"}], "data.image_options.size=x")

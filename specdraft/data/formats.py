@@ -136,7 +136,9 @@ def csv_rows(path: Path, file: TextIO) -> Rows:
     lines, skipped = iter(lines_of(path, file)), 0
     while (first := next(lines, "")) and first.strip(',;\t\n" ') in ("", "sep="):
         skipped += 1
-    reader = csv.reader(chain([first], lines), delimiter=max(",;\t", key=first.count), strict=True)
+    delimiter = max(",;\t", key=first.count)
+    spaced = f"{delimiter} " in first  # as typed by hand; in other files a cell's leading spaces are its own
+    reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     number = skipped + 1
     try:
         header = next(reader)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from PIL import Image, ImageOps
 from torch import Tensor
 from transformers.utils import cached_file
@@ -121,6 +122,8 @@ class Vision:
                 text_kwargs={"add_special_tokens": False},
                 return_tensors="pt",
             )
+        except StrictDataclassError as error:
+            raise UserError(f"data.image_options: {' '.join(str(error).split())[:200]}") from None
         except ValueError as error:
             raise Unusable(f"the processor refuses an image ({re.sub(r'[0-9.]+', 'N', str(error))[:120]})") from None
 
