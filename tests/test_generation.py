@@ -240,3 +240,14 @@ def test_rows_that_do_not_fit_are_listed(tiny_target, tmp_path):
     record, (first, last) = json.loads((tmp_path / "generation.json").read_text()), rows_of(tmp_path)
     assert "rows.jsonl:2" in record["skipped"][0] and "rows.jsonl:3" in record["shortened"][0]
     assert first["category"] == "x" and len(last["messages"]) == 2 and len(first["messages"][1]["token_ids"]) == 4
+
+
+def test_a_run_dir_inside_the_data_folder_is_refused(keys, chats):
+    with pytest.raises(SystemExit, match="lies inside data.path"):
+        specdraft("generate", **keys | dict(data__path=chats.parent, run__dir=chats.parent / "run"))
+    assert not (chats.parent / "run").exists()
+
+
+def test_a_tiny_nucleus_of_flat_logits_holds_one_token():
+    row = Row(None, Request(Sample(torch.tensor([1]), None), 1), 0)
+    assert choose(torch.zeros(1, 4), [row], GenerateConfig(temperature=1, top_p=1e-9))[0] in range(4)

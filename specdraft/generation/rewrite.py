@@ -57,6 +57,9 @@ def script(messages: list[Message]) -> list[Message | None]:
 class Rewriter:
     def __init__(self, config: Config, world: World) -> None:
         require(config.data.path or config.generate.own_prompts, "set data.path to prompts, or generate.own_prompts=N")
+        for source in config.data.sources():  # or a resumed run would read its own replies as prompts
+            inside = Path(config.run.dir).resolve().is_relative_to(Path(source.path).expanduser().resolve())
+            require(not inside, f"run.dir lies inside data.path {source.path}; use a run.dir outside it")
         self.config, self.world, self.chat = config, world, load_chat(config)
         self.max_length = config.data.max_length
         self.counts: Counter[str] = Counter()

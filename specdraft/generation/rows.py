@@ -68,7 +68,7 @@ def choose(logits: Tensor, rows: list[Row], config: GenerateConfig) -> list[int]
     if config.top_p < 1 and order is None:
         # No token below this share can be in the nucleus, and leaving them out spares most of a sort.
         candidates = (chances > (1 - config.top_p) / chances.shape[1]).sum(-1).max()
-        chances, order = chances.topk(int(candidates))
+        chances, order = chances.topk(max(int(candidates), 1))
     mass = chances.cumsum(-1)
     last = torch.searchsorted(mass, mass[:, -1:].clamp(max=config.top_p))  # the token that completes the nucleus
     draws = torch.tensor([[1 - row.random.random()] for row in rows], device=mass.device)
