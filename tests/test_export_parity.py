@@ -111,6 +111,16 @@ def test_a_wrong_convention_fails(keys, copy, side, change, message):
     assert not receipt_of(keys, f"parity failed.*{message}", **sides)["passed"]
 
 
+def test_a_swap_of_nearly_equal_norms_fails_too(keys, copy, tmp_path):
+    def barely_trained(config, tensors):
+        for name in ("midlayer.input_layernorm.weight", "midlayer.hidden_norm.weight"):
+            tensors[name] = 1 + tensors[name] / 1000
+
+    swapped = edit(shutil.copytree(edit(copy, barely_trained), tmp_path / "swapped"), swap_norms)
+    receipt = receipt_of(keys, "input_layernorm.weight is the draft's", draft__path=copy, parity__reference=swapped)
+    assert all(entry["passed"] for entry in receipt["samples"]) and not receipt["passed"]
+
+
 def test_the_receipt_has_no_text_and_the_tensors_are_private(keys, home, copy, tiny_target, tmp_path):
     edit(copy, swap_norms)
     receipt = receipt_of(keys, "parity failed", parity__reference=copy, parity__tensors=tmp_path / "private")

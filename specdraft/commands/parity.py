@@ -21,7 +21,7 @@ from specdraft.files import write_json
 from specdraft.ranks import World, join_world
 from specdraft.records import Source, TargetEnds
 from specdraft.serving.export import chosen_draft
-from specdraft.serving.parity import BAND, compare, differences, rounded_copy, summarize
+from specdraft.serving.parity import BAND, compare, differences, misplaced, rounded_copy, summarize
 from specdraft.serving.parity_inputs import Rounds, comparable, open_hashed, read_rounds
 from specdraft.target.ends import load_ends
 from specdraft.target.info import read_info
@@ -86,6 +86,8 @@ def check(config: Config, world: World) -> dict[str, Any]:
         result = replay(config, world, ends, source, draft, reference)
     if failed := sum(not entry["passed"] for entry in result["samples"]):
         failures.append(f"{failed} of {len(result['samples'])} samples lie outside the band")
+    if isinstance(reference, Draft):
+        failures += misplaced(draft, reference)
     hashes = {"draft": draft_hash, "reference": reference_hash, "target": info.identity}
     return {
         "version": RECEIPT_VERSION,

@@ -106,6 +106,17 @@ def differences(ours: Draft, theirs: Draft) -> list[str]:
     return found
 
 
+def misplaced(ours: Draft, theirs: Draft) -> list[str]:
+    """Tensors under each other's names. After a short run the norms are so alike that a swap stays inside the band."""
+
+    def same(a: Tensor, b: Tensor) -> bool:
+        return torch.equal(a, b) or any(torch.equal(x, y.bfloat16().float()) for x, y in ((a, b), (b, a)))
+
+    own, other = ours.state_dict(), theirs.state_dict()
+    changed = [name for name in own if name in other and not same(own[name], other[name])]
+    return [f"the reference's {a} is the draft's {b}" for a in changed for b in changed if same(other[a], own[b])]
+
+
 def summarize(index: int, depths: list[dict[str, Any]]) -> dict[str, Any]:
     """A sample's entry in the receipt, with the figures of the depth that comes closest to its band."""
     worst = max(depths, key=lambda depth: (depth["logit_error"] or 0) / (depth["band"] or 1))
