@@ -1,5 +1,6 @@
 """`specdraft export`: from drafts, checkpoints and other trainers' folders, for each engine."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -177,3 +178,14 @@ def test_a_peers_folder_gives_the_peers_logits(target, export, peers, name):
         assert relative_error(first_logits(draft, results["aux"], results["tokens"]), results[name]) < 1e-5
         assert (draft.spec.aux_layers, draft.spec.norm_output) == ((1, 3, 6), name == "speculators_31")
         assert name == "ours" or torch.equal(draft.token_ids, results["ids"])
+
+
+@pytest.mark.parametrize("name", ["speculators", "specforge_sglang"])
+def test_a_peers_folder_evaluates_and_starts_a_run(target, tiny_target, chats, peers, tmp_path, name):
+    keys = dict(target__path=tiny_target, draft__path=peers[0] / name)
+    specdraft("eval", **keys, run__dir=tmp_path / "eval", eval__limit=2, eval__max_new_tokens=6, eval__timed_prompts=0)
+    assert json.loads((tmp_path / "eval/eval.json").read_text())["drafts"] > 0
+    specdraft("train", **keys, run__dir=tmp_path / "run", data__path=chats, train__max_steps=2, draft__depth=2)
+    start, trained = load_draft(peers[0] / name, *target), load_draft(tmp_path / "run/draft", *target)
+    assert trained.spec == start.spec and torch.equal(trained.token_ids, start.token_ids)
+    assert 0 < relative_error(trained.fc.weight, start.fc.weight) < 0.2
