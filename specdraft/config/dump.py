@@ -1,6 +1,6 @@
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
+from specdraft.config.server import require_server
 from specdraft.errors import require, require_choice, require_positive
 
 
@@ -28,10 +28,7 @@ class GenerateConfig:
         require(self.concurrency <= 4096, f"generate.concurrency is at most 4096, not {self.concurrency}")
         if self.server:
             require(not self.overrun, "generate.overrun works in process only, not with generate.server")
-            require(self.server.startswith(("http://", "https://")), "generate.server must begin with http(s)://")
-            url = urlsplit(self.server)
-            secret = "@" in url.netloc or url.query  # the config is saved with a run
-            require(not secret, f"generate.server takes no password or query; put the key in ${self.key_variable}")
+            require_server("generate.server", self.server, self.key_variable)
 
 
 @dataclass

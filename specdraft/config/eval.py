@@ -2,6 +2,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+from specdraft.config.server import require_server
 from specdraft.errors import require, require_choice, require_positive
 
 MOST_STEPS, WIDEST_TREE, LARGEST_TREE = 64, 64, 1024
@@ -41,7 +42,7 @@ class EvalConfig:
             require(self.tree_width == 1, "eval.sample_draft draws chains; a tree holds the draft's top tokens")
             require(not self.compare, "with eval.sample_draft each draft leads to other replies; drop eval.compare")
         if self.server:
-            require(self.server.startswith(("http://", "https://")), "eval.server must start with http:// or https://")
+            require_server("eval.server", self.server, self.key_variable)
 
     @property
     def nodes(self) -> int:
