@@ -3,6 +3,7 @@
 import html.parser
 import json
 import random
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from PIL import Image
 from support import byte_tokenizer, overrides, specdraft, torchrun
 
 from specdraft.cli import load_config
-from specdraft.data.chat import load_chat
+from specdraft.data.chat import Chat, load_chat
 from specdraft.serving import report, statistics
 from specdraft.serving.acceptance import Reply, Round
 from specdraft.serving.folder import save_draft
@@ -169,12 +170,70 @@ def test_replay_of_other_text_is_labelled_an_estimate(ready, tmp_path, chats, ca
     assert evaluate(ready, tmp_path, eval__mode="replay", dump__path=sampled)["estimate"]
 
 
-def test_replay_of_the_training_data_says_so(ready, tmp_path, chats, capsys):
-    specdraft("train", target__path=ready.keys["target__path"], data__path=chats, run__dir=tmp_path, train__max_steps=1)
-    keys = dict(eval__mode="replay", draft__path=tmp_path)
-    assert evaluate(ready, tmp_path, **keys, eval__prompts="null", data__path=chats, eval__limit=2)["training_data"]
+def test_replay_keeps_categories_and_turns(ready, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [*ROWS, {"prompt": "a hat", "category": 0}])
+    keys = dict(target__path=ready.keys["target__path"], data__path=rows, generate__max_new_tokens=BUDGET)
+    dump = dict(dump__path=tmp_path / "dump", dump__dtype="float32")
+    specdraft("generate", **keys, **dump, generate__overrun=3, run__dir=tmp_path / "generated")
+    (written,) = (tmp_path / "generated").glob("*.jsonl")
+    for keys in {}, dict(eval__turns=1, eval__limit=2):
+        live = evaluate(ready, tmp_path, eval__prompts=rows, **keys)
+        assert keys or "0" in live["by_category"]
+        for stored in {}, dump:
+            replayed = evaluate(ready, tmp_path, eval__mode="replay", eval__prompts=written, **keys, **stored)
+            for key in *COUNTS, "replies", "interval", "by_category", "estimate":
+                assert replayed[key] == live[key], key
+
+
+def test_replay_of_replies_cut_before_the_budget_is_an_estimate(ready, tmp_path):
+    keys = dict(eval__mode="replay", dump__path=dump_replies(ready, tmp_path), eval__max_new_tokens=2 * BUDGET)
+    result = evaluate(ready, tmp_path, **keys, draft__path=ready.folder / "run/draft", eval__steps=1)
+    cut = [reply for reply in ready.replies if not set(reply) & set(ready.chat.stop_ids)]
+    assert result["estimated_replies"] == len(cut) > 0
+
+
+def test_a_later_turn_follows_the_message_that_an_engine_returns(ready, tmp_path, monkeypatch):
+    parsed = {"role": "assistant", "content": "without its reasoning"}
+    monkeypatch.setattr(Chat, "message", lambda self, ids, stopped: parsed)
+    evaluate(ready, tmp_path, eval__limit=1)
+    second = ready.chat.prompt(
+        [{"role": "user", "content": "the cat"}, parsed, {"role": "user", "content": "and then?"}]
+    )
+    assert replies_in(tmp_path)[1]["token_ids"] == greedy_tokens(ready.target, second, BUDGET)
+
+
+def test_replay_after_training_takes_the_held_out_samples(ready, tmp_path, chats, capsys):
+    target = ready.keys["target__path"]
+    specdraft("train", target__path=target, data__path=chats, run__dir=tmp_path, train__epochs=2, seed=5)
+    assert (tmp_path / "states").is_dir()  # of the training data, which must not get in the way of other rows
+    keys = dict(eval__mode="replay", draft__path="null", eval__max_new_tokens=1000)
+    held_out = evaluate(ready, tmp_path, **keys, eval__prompts="null", data__path=chats)
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert held_out["held_out"] and not held_out["training_data"] and "run held out" in capsys.readouterr().out
+    assert held_out["accept_length"] == pytest.approx(last["accept_length"])
+    assert evaluate(ready, tmp_path, **keys, eval__prompts=chats)["training_data"]
     assert "was trained on" in capsys.readouterr().out
     assert not evaluate(ready, tmp_path, **keys)["training_data"]
+
+
+def test_the_glm_recipe_evaluates_as_it_was_typed(tmp_path, chats):
+    keys = dict(target__path=write_glm5(tmp_path / "glm"), data__path=chats, run__dir=tmp_path / "run")
+    specdraft("train", "+exp=glm53", **keys, train__max_steps=1)
+    specdraft("eval", "+exp=glm53", **keys)
+    result = json.loads((tmp_path / "run/eval.json").read_text())
+    assert result["held_out"] and result["estimate"] and result["drafts"] and not result["training_data"]
+
+
+def test_no_serve_line_is_printed_for_what_would_serve_otherwise(ready, tmp_path, capsys):
+    evaluate(ready, tmp_path, eval__limit=1, eval__tree_width=2)
+    printed = capsys.readouterr().out
+    assert "depth 3 and 10 tokens" in printed and "vllm serve" not in printed
+    config = shutil.copytree(ready.folder / "other", tmp_path / "foreign") / "config.json"
+    ours = ("specdraft", "eagle_aux_hidden_state_layer_ids")  # SpecForge writes only SGLang's layer ids
+    config.write_text(json.dumps({key: v for key, v in json.loads(config.read_text()).items() if key not in ours}))
+    evaluate(ready, tmp_path, eval__limit=1, draft__path=config.parent)
+    printed = capsys.readouterr().out
+    assert "specdraft export" in printed and "vllm serve" not in printed
 
 
 def test_the_streamed_glm_miniature_is_replayed_to_the_live_counters(tmp_path):
@@ -257,6 +316,8 @@ def test_engine_faults_are_named_and_lose_nothing(ready, tmp_path, server, monke
     with pytest.raises(SystemExit, match="401.*SPECDRAFT_API_KEY"):
         evaluate(ready, tmp_path, eval__server=server.url)
     monkeypatch.setenv("SPECDRAFT_API_KEY", "secret")
+    with pytest.raises(SystemExit, match="vLLM drafts chains"):
+        evaluate(ready, tmp_path, eval__server=server.url, eval__tree_width=2)
     server.steps = 2
     with pytest.raises(SystemExit, match="set eval.steps=2"):
         evaluate(ready, tmp_path, eval__server=server.url)
@@ -269,9 +330,20 @@ def test_engine_faults_are_named_and_lose_nothing(ready, tmp_path, server, monke
 @pytest.mark.parametrize(
     "keys,message",
     [
-        (dict(draft__path="null"), "no draft at"),
+        (dict(draft__path="null"), "holds no draft"),
         (dict(eval__prompts="/no/prompts.jsonl"), "no file or folder"),
         (dict(eval__max_new_tokens=5000), "prompts.jsonl:1.*the target has 2048"),
+        *(
+            ({f"{section}__server": address}, f"{section}.server {message}")
+            for section in ("eval", "generate")
+            for address, message in [
+                ("http://[x", "is not a URL"),
+                ("http://127.0.0.1:port", "is not a URL"),
+                ("http://", "is not a URL"),
+                ("127.0.0.1:1", "must begin"),
+                ("http://me:secret@127.0.0.1:1", "takes no password"),
+            ]
+        ),
         (dict(eval__steps=0), "eval.steps must be positive"),
         (dict(eval__top_p=0), "eval.top_p"),
         (dict(eval__sample_draft=True), "needs eval.temperature"),

@@ -7,25 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from specdraft.config import Config
+from specdraft.config.eval import EvalConfig
 from specdraft.data.chat import Chat, load_chat
+from specdraft.data.samples import load_samples
 from specdraft.draft.network import Draft
-from specdraft.dumps.sources import open_source
+from specdraft.dumps.reader import open_dump
 from specdraft.errors import require
 from specdraft.files import replacing, write_json
 from specdraft.ranks import World, join_world
-from specdraft.records import TargetEnds, TargetInfo
+from specdraft.records import Source, TargetEnds, TargetInfo
 from specdraft.serving import report, statistics
 from specdraft.serving.engine import Engine
 from specdraft.serving.evaluation import Scores, decode_all, replay_all, time_drafts
-from specdraft.serving.export import open_draft
-from specdraft.serving.folder import serve_line
+from specdraft.serving.export import chosen_draft, open_draft
+from specdraft.serving.folder import CONFIG, read_config, serve_line
 from specdraft.serving.prompts import prompt_data, read_questions, set_name
+from specdraft.serving.selection import run_of, select
 from specdraft.serving.verifiers import Parallel, choose_verifier
 from specdraft.target.ends import load_ends
 from specdraft.target.info import read_info
-from specdraft.target.live import choose_mode
+from specdraft.target.live import choose_mode, open_target
 from specdraft.target.resident import load_model
-from specdraft.training.checkpoints import is_checkpoint
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -47,33 +49,32 @@ def decode_live(
     return scores, time_drafts(verifier, drafts, [chat.prompt(q.messages, q.tools) for q in timed], chat, config)
 
 
-def replay_stored(config: Config, world: World, drafts: list[Draft], chat: Chat, ends: TargetEnds) -> Scores:
+def open_replayed(config: Config, world: World, drafts: list[Draft], info: TargetInfo) -> Source:
     settings, layers = config.eval, drafts[0].spec.aux_layers
     require(settings.temperature == 0 and settings.tree_width == 1, "replay scores greedy chains; use eval.mode=live")
     require(
         config.dump.path or (replayed(config) and not set_name(settings.prompts)),
         "replay, which a streamed target uses, needs replies: set dump.path, or eval.prompts to rows with answers",
     )
-    data = prompt_data(config) if settings.prompts and not config.dump.path else config.data
-    source = open_source(replace(config, data=data, target=replace(config.target, aux_layers=list(layers))), world, 1)
-    for draft in drafts:
-        wanted, stored = draft.spec.aux_layers, source.info.aux_layers
-        require(wanted == stored, f"a draft reads layers {wanted}, and the replayed states are those of {stored}")
-    return replay_all(source, drafts, ends, chat.stop_ids, config, world)
+    for other in (draft.spec.aux_layers for draft in drafts):
+        require(other == layers, f"replay reads one set of layers, and these drafts read {layers} and {other}")
+    if config.dump.path:
+        return open_dump(config.dump.path, replace(info, aux_layers=layers))
+    samples = load_samples(replace(config, data=prompt_data(config)) if settings.prompts else config, world)
+    return open_target(replace(config.target, aux_layers=list(layers)), samples, world)
 
 
 def replayed(config: Config) -> Any:
     return config.dump.path or config.eval.prompts or config.data.path
 
 
-def run_of(draft: str) -> Path:
-    path = Path(draft).resolve()
-    return next((folder for folder in (path, *path.parents[:2]) if (folder / "run.json").is_file()), path.parent)
-
-
-def trained_on(draft: str, digest: str | None) -> bool:
-    record = run_of(draft) / "run.json"
-    return digest is not None and record.is_file() and digest.encode() in record.read_bytes()
+def how_to_serve(draft: str, info: TargetInfo, settings: EvalConfig) -> str:
+    # Engines differ in how they read other trainers' layer ids and options, so only our folders serve as measured.
+    if not (Path(draft, CONFIG).is_file() and "specdraft" in read_config(Path(draft))):
+        return "To serve this draft as measured, write it for your engine with `specdraft export`."
+    if settings.tree_width > 1:
+        return "These figures are for trees. Evaluate a chain for the figures and the command of a served draft."
+    return f"Serve it with:\n{serve_line(info.path, draft, settings.steps)}"
 
 
 def describe(
@@ -106,8 +107,7 @@ def save(result: dict[str, Any], scores: Scores, chat: Chat, folder: Path) -> No
 
 def run(config: Config) -> None:
     settings, folder = config.eval, Path(config.run.dir)
-    paths = [config.draft.path or str(folder / "draft"), *settings.compare]
-    require(config.draft.path or Path(paths[0]).is_dir(), f"no draft at {paths[0]}; train one, or set draft.path")
+    paths, selection = [str(chosen_draft(config)), *settings.compare], None
     with join_world() as world:
         engine = Engine(settings) if settings.server and world.is_main else None
         live = settings.mode == "live" or (settings.mode == "auto" and choose_mode(config.target, world) != "stream")
@@ -120,7 +120,9 @@ def run(config: Config) -> None:
         if live:
             scores, speeds = decode_live(config, world, drafts, chat, info, ends)
         else:
-            scores, speeds = replay_stored(config, world, drafts, chat, ends), []
+            source = open_replayed(config, world, drafts, info)
+            selection = select(config, chat, source.samples, paths)
+            scores, speeds = replay_all(source, selection.picks, drafts, ends, chat.stop_ids, config, world), []
     if not world.is_main:
         return
     replies = scores.replies[0]
@@ -137,11 +139,12 @@ def run(config: Config) -> None:
         "estimate": estimated > 0,
         "estimated_replies": estimated,
         "target_agreement": None if live else scores.agreeing / scores.supervised,
-        "training_data": any(trained_on(path, scores.digest) for path in paths),
+        "training_data": bool(selection and selection.training_data),
+        "held_out": bool(selection and selection.held_out),
         "skipped_samples": scores.skipped,
         "target": info.path,
         "prompts": (settings.prompts or "the project's own prompts") if live else replayed(config),
-        "settings": asdict(replace(settings, server=None)) | {"seed": config.seed},  # an address may hold a password
+        "settings": asdict(settings) | {"seed": config.seed, "nodes": settings.nodes},
         "version": FORMAT_VERSION,
     }
     save(result, scores, chat, folder)
@@ -149,7 +152,4 @@ def run(config: Config) -> None:
         result["engine"] = engine.measure(replies, chat.stop_ids, config.seed)
         save(result, scores, chat, folder)
     log.info("%s\nWrote %s and %s.", report.terminal_text(result), folder / "eval.json", folder / "eval.html")
-    if is_checkpoint(paths[0]):
-        log.info("This is a checkpoint; `specdraft export` makes a folder to serve.")
-    else:
-        log.info("Serve it with:\n%s", serve_line(info.path, paths[0], settings.steps))
+    log.info(how_to_serve(paths[0], info, settings))

@@ -38,6 +38,7 @@ class Engine:
             raise UserError("eval.server is not the address of a vLLM or SGLang server") from None
         require(self.name in ("vllm", "sglang"), f"eval.server must be vLLM or SGLang, not {self.name!r}")
         if self.name == "vllm":
+            require(config.tree_width == 1, "vLLM drafts chains, so its counters do not compare with eval.tree_width")
             self.vllm_counters()
 
     def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> httpx.Response:

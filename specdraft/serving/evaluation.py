@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from specdraft.serving.acceptance import Reply
 from specdraft.serving.decoder import decode
 from specdraft.serving.prompts import Question
 from specdraft.serving.replay import replay_replies, top_tokens
+from specdraft.serving.selection import Pick
 from specdraft.serving.verifiers import Parallel, Recorded, Stepwise
 
 MEMORY_SHARE = 0.15  # of a device, for one batch's caches and states
@@ -33,7 +35,6 @@ class Scores:
     agreeing: int = 0  # replayed tokens that are the target's top token
     supervised: int = 0
     skipped: int = 0  # samples with non-finite states
-    digest: str | None = None  # of the replayed samples
 
     def add(self, place: int, replies: list[list[Reply]], category: str | None = None) -> None:
         for kept, added in zip(self.replies, replies, strict=True):
@@ -42,10 +43,10 @@ class Scores:
     def over_ranks(self, world: World) -> "Scores":
         parts = world.gather(self)
         by_draft = zip(*(part.replies for part in parts), strict=True)
-        replies = [sorted(sum(lists, []), key=lambda reply: reply.row) for lists in by_draft]
+        replies = [sorted(sum(lists, []), key=lambda reply: (reply.row, len(reply.prompt_ids))) for lists in by_draft]
         counts = zip(*((part.agreeing, part.supervised, part.skipped) for part in parts), strict=True)
         agreeing, supervised, skipped = map(sum, counts)
-        return Scores(replies, agreeing, supervised, skipped, self.digest)
+        return Scores(replies, agreeing, supervised, skipped)
 
 
 def batches(prompts: Sequence[Sample], config: Config, info: TargetInfo, world: World) -> Iterator[list[int]]:
@@ -103,9 +104,8 @@ def decode_all(
                 for index, reply, *again in zip(batch, first.replies, *others, strict=True):
                     row, said = rows[index], reply.tokens[: reply.length]
                     scores.add(row, [[one] for one in (reply, *again)], questions[row].category)
-                    said = said[:-1] if said[-1] in chat.stop_ids else said
-                    content = chat.tokenizer.decode(said, skip_special_tokens=True)
-                    histories[row] += [{"role": "assistant", "content": content}, *questions[row].follow_ups[turn:][:1]]
+                    if follow_up := questions[row].follow_ups[turn:][:1]:
+                        histories[row] += [chat.message(said, said[-1] in chat.stop_ids), *follow_up]
                 progress.update(len(batch))
     return scores.over_ranks(world)
 
@@ -145,16 +145,23 @@ def holds_top_tokens(source: Source) -> bool:
 
 
 def replay_all(
-    source: Source, drafts: Sequence[Draft], ends: TargetEnds, stop_ids: Sequence[int], config: Config, world: World
+    source: Source,
+    picks: Sequence[Pick],
+    drafts: Sequence[Draft],
+    ends: TargetEnds,
+    stop_ids: Sequence[int],
+    config: Config,
+    world: World,
 ) -> Scores:
-    settings, scores = config.eval, Scores([[] for _ in drafts], digest=source.samples.digest)
+    settings, scores = config.eval, Scores([[] for _ in drafts])
     attention = AttentionConfig() if config.attention.backend == "usp" else config.attention
     unrolls = [(Unroll(draft, ends, config.draft, attention), set(draft.token_ids.tolist())) for draft in drafts]
-    count, stride = min(len(source.samples), settings.limit or len(source.samples)), REPLAY_GROUP * world.size
-    groups = [range(start + world.rank, min(start + stride, count), world.size) for start in range(0, count, stride)]
+    stride = REPLAY_GROUP * world.size
+    groups = [picks[start + world.rank : start + stride : world.size] for start in range(0, len(picks), stride)]
+    indices = [[pick.sample for pick in group] for group in groups]
     progress = tqdm(groups, unit="group", desc="replaying", disable=None if world.is_main else True)
-    for group, documents in zip(progress, source.read([list(group) for group in groups]), strict=True):
-        for index, features in zip(group, documents, strict=True):
+    for group, documents in zip(progress, source.read(indices), strict=True):
+        for pick, features in zip(group, documents, strict=True):
             require(not settings.server or features.image_rows is None, NO_IMAGES)
             if not features.is_finite():
                 scores.skipped += 1
@@ -167,5 +174,10 @@ def replay_all(
                 replay_replies(unroll, features, top, settings.steps, settings.max_new_tokens, stop_ids, vocabulary)
                 for unroll, vocabulary in unrolls
             ]
-            scores.add(index, [own[: settings.turns] for own in replies])
-    return scores.over_ranks(world)
+            scores.add(pick.row, replies, pick.category)
+    scores = scores.over_ranks(world)
+    return replace(scores, replies=[first_turns(own, settings.turns) for own in scores.replies])
+
+
+def first_turns(replies: Sequence[Reply], turns: int | None) -> list[Reply]:
+    return [reply for _, same in groupby(replies, lambda reply: reply.row) for reply in islice(same, turns)]

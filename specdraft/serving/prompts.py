@@ -57,6 +57,11 @@ def named_set(name: str) -> Iterator[Conversation]:
         yield Conversation([{"role": "user", "content": turn} for turn in turns], None, f"{name}:{number}", row)
 
 
+def category_of(conversation: Conversation) -> str | None:
+    category = conversation.extra.get("category")
+    return None if category is None else str(category).strip() or None
+
+
 def to_question(conversation: Conversation, turns: int | None) -> Question:
     """A final answer is dropped and earlier ones stay as context. User messages in a row at the end are turns."""
     messages = list(conversation.messages)
@@ -66,9 +71,8 @@ def to_question(conversation: Conversation, turns: int | None) -> Question:
     end = len(messages)
     while end > 1 and messages[end - 1]["role"] == messages[end - 2]["role"] == "user":
         end -= 1
-    category = str(conversation.extra.get("category") or "").strip() or None
     follow_ups = messages[end:][: turns and turns - 1]
-    return Question(messages[:end], follow_ups, conversation.tools, category, conversation.origin)
+    return Question(messages[:end], follow_ups, conversation.tools, category_of(conversation), conversation.origin)
 
 
 def read_questions(config: Config) -> list[Question]:

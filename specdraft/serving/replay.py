@@ -44,9 +44,9 @@ def replay_replies(
     drafted, replies = chains.tolist(), []
     for first, end in edges.tolist():
         tokens, wanted = ids[first:end], [*top[first:end], UNKNOWN]
-        length = reply_length(tokens, budget, stop_ids) or len(tokens)
-        reply, done = Reply(features.input_ids[:first].numpy(), tokens, length), 1
-        while done < length:
+        length = reply_length(tokens, budget, stop_ids)  # None where the text ends and an engine would go on
+        reply, done = Reply(features.input_ids[:first].numpy(), tokens, length or len(tokens), exact=bool(length)), 1
+        while done < reply.length:
             chain = drafted[first + done - 2]
             accepted = next((k for k in range(steps) if chain[k] != wanted[done + k]), steps)
             if accepted == steps:

@@ -66,17 +66,19 @@ def headline(result: dict[str, Any]) -> str:
     settings = result["settings"]
     shape = f"{settings['steps']} draft tokens"
     if settings["tree_width"] > 1:
-        shape = f"trees of depth {settings['steps']} and {settings['tree_tokens']} tokens"
+        shape = f"trees of depth {settings['steps']} and {settings['nodes']} tokens"
     choice = "temperature {temperature}, top-p {top_p}".format(**settings) if settings["temperature"] else "greedy"
     replies = f"{result['replies']} replies of up to {settings['max_new_tokens']} tokens"
     line = f"{result['mode'].capitalize()}: {replies}, {shape}, {choice}."
     if result["estimate"]:
         line += (
-            f" An estimate: {result['estimated_replies']} replies are not the target's own greedy text or end inside a"
-            f" round; {result['target_agreement']:.1%} of the text is the target's top token."
+            f" An estimate: {result['estimated_replies']} replies are not the target's own greedy text or end too"
+            f" early; {result['target_agreement']:.1%} of the text is the target's top token."
         )
+    if result["held_out"]:
+        line += " The samples are those that the run held out."
     if result["training_data"]:
-        line += " These are the samples that the draft was trained on, so new prompts will score lower."
+        line += " A draft was trained on these samples, so new prompts will score lower."
     return line
 
 
