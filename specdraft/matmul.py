@@ -9,6 +9,7 @@ from torch import Tensor
 
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 SMALLEST_ONEDNN_PRODUCT = 1 << 21  # multiply-adds; below this its set-up costs more than it saves
+SYMMETRIC_ROWS = 192  # of a symmetric product at a time
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
@@ -21,6 +22,18 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     if suits_onednn(x, weight) and (weight.is_contiguous() or weight.T.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return torch.nn.functional.linear(x, weight)
+
+
+def symmetric(x: Tensor, weight: Tensor) -> Tensor:
+    """`linear`, where the result is known to be symmetric. The CPU computes the upper blocks and mirrors them."""
+    if not x.is_cpu or len(x) <= SYMMETRIC_ROWS:
+        return linear(x, weight)
+    result = x.new_empty(len(x), len(x))
+    for first in range(0, len(x), SYMMETRIC_ROWS):
+        end = first + SYMMETRIC_ROWS
+        result[first:end, first:] = linear(x[first:end], weight[first:])
+        result[end:, first:end] = result[first:end, end:].T
+    return result
 
 
 def accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:

@@ -37,7 +37,7 @@ with join_world() as world:
                 result = train(load_config(job["keys"]), world)
             except UserError as error:
                 result = str(error)
-        wide = sum(len(call.args[0]) <= call.args[0].shape[1] for call in orthogonalize.call_args_list)
-        outcomes.append(world.gather({"result": result, "matrices": wide, "reductions": all_reduce.call_count}))
+        calls = {"matrices": orthogonalize.call_count, "reductions": all_reduce.call_count}
+        outcomes.append(world.gather({"result": result, **calls}))
     if world.is_main:
         Path(sys.argv[1]).write_text(json.dumps(outcomes))

@@ -9,16 +9,14 @@ from torch.optim.adamw import adamw
 
 from specdraft.config.train import TrainConfig
 from specdraft.draft.unroll import Sums
-from specdraft.matmul import linear
 from specdraft.training.layouts import Replicated, local
+from specdraft.training.newton_schulz import orthogonalize
 from specdraft.training.plan import deal
 
 FC, HEAD = "fc.weight", "lm_head.weight"
 MOMENTUM = 0.95
-NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 5
 ADAM_RMS = 0.2  # the size of a typical AdamW update, which Muon's is scaled to
 BASE_RATES = {"muon": 3e-3, "adamw": 1e-3}  # at a width of 576 and 768 tokens a step
-SMALLEST_BF16_MATRIX = 1 << 16  # below this bf16 saves nothing
 
 
 def default_rate(optimizer: str, width: int, batch_tokens: int, warm_start: bool) -> float:
@@ -34,21 +32,6 @@ def schedule(config: TrainConfig, step: int, total: int) -> float:
         return step / warmup
     left = (total - step + 1) / (total - warmup)
     return {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}[config.schedule]
-
-
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values moved close to 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T.contiguous()).T.contiguous()
-    x = matrix / torch.linalg.vector_norm(matrix).clamp(min=1e-12)
-    for a, b, c in NEWTON_SCHULZ:
-        gram = linear(x, x)
-        x = linear(linear(gram, gram).mul_(c).add_(gram, alpha=b), x.T).add_(x, alpha=a)
-    return x
-
-
-def is_fast_at_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" or torch.cpu._is_avx512_bf16_supported()
 
 
 class Optimizer:
@@ -73,9 +56,7 @@ class Optimizer:
 
         sides = [sorted(self.weights[name].shape) for name in self.muon]
         self.owners = deal([short * short * (2 * long + short) for short, long in sides], self.world.size)
-        large = self.fc.numel() >= SMALLEST_BF16_MATRIX
-        fast = all(self.world.gather(is_fast_at_bf16(self.world.device)))
-        self.dtype = torch.bfloat16 if large and fast else torch.float32
+        self.dtype = torch.bfloat16 if self.fc.is_cuda else torch.float32  # of Muon's updates
 
     def tensors(self) -> dict[str, Tensor]:
         """The state itself, to save or to load into."""
