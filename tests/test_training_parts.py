@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from dense import random_draft
 from support import relative_error
 
 from specdraft.config.train import TrainConfig
@@ -17,7 +18,8 @@ from specdraft.ranks import World
 from specdraft.records import Features, TargetEnds
 from specdraft.training.feed import calibrate
 from specdraft.training.layouts import Replicated
-from specdraft.training.optimizer import Optimizer, default_rate, orthogonalize, schedule
+from specdraft.training.newton_schulz import orthogonalize
+from specdraft.training.optimizer import Optimizer, default_rate, schedule
 from specdraft.training.plan import Plan
 from specdraft.training.tracker import cut_after
 
@@ -38,7 +40,7 @@ def test_an_epoch_trains_every_sample_once_on_any_ranks(seed):
     assert len(steps) == plan.total_steps and samples.lengths[plan.held_out].sum() <= bound
     for epoch in range(2):
         trained = [index for step in steps if step.epoch == epoch for index in step.indices]
-        assert sorted([*trained, *plan.held_out]) == np.flatnonzero(samples.supervised).tolist()
+        assert sorted([*trained, *plan.held_out]) == np.flatnonzero(samples.supervised > 1).tolist()
     assert all(len(step.indices) == 1 or samples.lengths[step.indices].sum() <= plan.batch_tokens for step in steps)
     done = int(rng.integers(len(steps)))
     assert [step.indices.tolist() for step in plan.steps(done)] == [step.indices.tolist() for step in steps[done:]]
@@ -64,7 +66,7 @@ def test_length_of_a_run():
     assert (plan().total_steps, plan(epochs=3).total_steps, plan(epochs=2, max_steps=99).total_steps) == (5, 15, 10)
     assert (plan(max_steps=12).total_steps, plan(max_steps=12).epochs, plan(epochs=9, max_steps=4).epochs) == (12, 3, 1)
     nothing = Counts(5, 0)
-    nothing.supervised *= 0
+    nothing.supervised = np.array([0, 1, 1, 0, 1])  # every step would be skipped, with advice to lower the rate
     with pytest.raises(UserError, match="nothing to train on"):
         Plan(nothing, TrainConfig(), 0)
 
@@ -90,6 +92,29 @@ def test_orthogonalize_keeps_the_singular_vectors(shape, dtype):
     tolerance = 1e-4 if dtype == torch.float32 else 0.1
     assert relative_error(orthogonalize(matrix.to(dtype)), left * values @ right) < tolerance
     assert not orthogonalize(torch.zeros(shape, dtype=dtype)).any()
+
+
+@pytest.mark.parametrize("shape", [(400, 1100), (700, 250), (390, 400), (1, 9)])
+@pytest.mark.parametrize("rank, decay", [(None, 0), (None, 1), (None, 2), (12, 0)])
+def test_orthogonalize_equals_the_plain_iteration_on_any_spectrum(shape, rank, decay):
+    """Gradients have a few large singular values, and a short step gives a low rank. Both strain the Gram matrix."""
+    left, _, right = torch.linalg.svd(torch.randn(shape, generator=torch.Generator().manual_seed(0)), False)
+    matrix = (left * torch.arange(1.0, min(shape) + 1) ** -decay)[:, :rank] @ right[:rank]
+    x = matrix.double() / matrix.double().norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    result = orthogonalize(matrix)
+    assert result.is_contiguous() and relative_error(result, x) < 2e-4
+
+
+def test_muon_is_fp32_on_the_cpu_at_real_widths():
+    draft = random_draft(hidden_size=192, target_hidden_size=192)[0]
+    gradients = {name: torch.randn_like(weight) for name, weight in draft.named_parameters()}
+    expected = orthogonalize(gradients["fc.weight"].double())
+    before = draft.fc.weight.detach().clone()
+    Optimizer(Replicated(draft, World()), TrainConfig(weight_decay=0), torch.ones(576)).step(gradients, sums_of(7), 1)
+    assert relative_error(before - draft.fc.weight, 0.2 * 576**0.5 * expected) < 1e-4
 
 
 def small_draft(**options):

@@ -28,8 +28,9 @@ class Plan:
     def __init__(self, samples: Samples, config: TrainConfig, seed: int) -> None:
         self.seed = seed % 2**64
         self.lengths, self.supervised = samples.lengths.astype(np.int64), samples.supervised.astype(np.int64)
-        order = np.random.default_rng(self.seed).permutation(np.flatnonzero(self.supervised))
-        require(len(order), "no sample has a supervised token, so there is nothing to train on")
+        # A chain reads one token of a reply and predicts the next, so a lone token starts none.
+        order = np.random.default_rng(self.seed).permutation(np.flatnonzero(self.supervised > 1))
+        require(len(order), "no sample has two supervised tokens, so there is nothing to train on")
 
         most = max(1, int(HELD_OUT_SHARE * len(order))) if len(order) >= FEWEST_TO_HOLD_OUT else 0
         short = order[self.lengths[order] <= config.held_out_tokens][:most]
