@@ -141,6 +141,14 @@ def test_a_run_can_be_made_longer(train, tmp_path):
     assert weight_bytes(train(tmp_path / "twice", **steady)) == weight_bytes(train(tmp_path / "once", **steady))
 
 
+def test_a_changed_schedule_is_stated(train, again, capsys):
+    train(again)
+    assert "new schedule" not in capsys.readouterr().out
+    before, after = (line["lr"] for line in metrics(train(again, train__max_steps=13))[9:11])
+    said = capsys.readouterr().out
+    assert "13 steps, not 10" in said and f"{after:.2g} at step 11, after {before:.2g}" in said and after > before
+
+
 def flip(path, place):
     data = bytearray(path.read_bytes())
     data[place(data)] ^= 1

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import math
 import time
 from collections import deque
@@ -26,6 +27,7 @@ from specdraft.training.plan import Plan
 from specdraft.training.stopping import Stop
 from specdraft.training.tracker import Tracker
 
+log = logging.getLogger(__name__)
 SAVE_SECONDS = 600
 FEW_BAD_SAMPLES = 3  # never stop a run, whatever their share
 
@@ -35,6 +37,7 @@ class Progress:
     """What a checkpoint holds beside tensors. It is the same on every rank, but for `seconds`."""
 
     step: int = 0
+    total_steps: int = 0  # that the schedule was laid out for
     tokens: int = 0
     samples: int = 0
     seconds: float = 0.0
@@ -73,19 +76,14 @@ class Trainer:
         ends: TargetEnds,
         resumed: Path | None,
     ) -> None:
-        self.config, self.world, self.info, self.plan, self.draft, self.ends = (
-            config,
-            world,
-            source.info,
-            plan,
-            draft,
-            ends,
-        )
+        self.config, self.world, self.plan = config, world, plan
+        self.info, self.draft, self.ends = source.info, draft, ends
         self.progress = Progress(**read_manifest(resumed)["progress"]) if resumed else Progress()
         self.unroll = Unroll(draft, ends, config.draft, config.attention, world)
         train = config.train
         width, warm = draft.spec.hidden_size, bool(config.draft.path)
         self.rate = train.lr or default_rate(train.optimizer, width, plan.batch_tokens, warm)
+        self.adopt_schedule()
         # Replaying costs about a quarter of training on as many tokens, so this keeps it near 5% of the run.
         affordable = math.ceil(5 * plan.lengths[plan.held_out].sum() / plan.batch_tokens)
         self.eval_every = train.eval_every or max(20, affordable, min(1000, plan.total_steps // 20))
@@ -111,6 +109,18 @@ class Trainer:
         self.unread: deque[Unread] = deque()
         self.tracker: Tracker | None = None
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+    def rate_at(self, step: int, total_steps: int) -> float:
+        return self.rate * schedule(self.config.train, step, total_steps)
+
+    def adopt_schedule(self) -> None:
+        done, old, new = self.progress.step, self.progress.total_steps, self.plan.total_steps
+        if old not in (0, new) and done < new:
+            log.info(
+                f"The run now has {new:,} steps, not {old:,}, and the learning rate follows the new schedule: "
+                f"{self.rate_at(done + 1, new):.2g} at step {done + 1:,}, after {self.rate_at(done, old):.2g}"
+            )
+        self.progress.total_steps = new
 
     def run(self) -> bool:
         """Train to the end of the plan, or until a signal. Returns whether the end was reached."""
@@ -159,7 +169,7 @@ class Trainer:
         """Queue one optimizer step. Returns its line of metrics, which `report` completes."""
         seeds = [self.plan.thinning_seed(epoch, index) for index in group.documents]
         sums, gradients = self.layout.reduce(lambda: self.unroll.gradients(list(group.documents.values()), seeds))
-        rate = self.rate * schedule(self.config.train, self.progress.step, self.plan.total_steps)
+        rate = self.rate_at(self.progress.step, self.plan.total_steps)
         norm = self.optimizer.step(gradients, sums, rate)
         line = {"step": self.progress.step, "epoch": epoch, "lr": rate}
         self.unread.append(Unread(line, Later(torch.cat([sums.values, norm[None]]))))
