@@ -5,8 +5,11 @@ from dense import assert_equals_dense, make_unroll, random_document, random_draf
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention
 
+from specdraft.config.draft import AttentionConfig
 from specdraft.draft.attention import flex
+from specdraft.draft.unroll import require_trainable
 from specdraft.errors import UserError
+from specdraft.ranks import World
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -36,6 +39,8 @@ def test_training_on_the_cpu_is_refused():
     draft, ends = random_draft()
     with pytest.raises(UserError, match="cannot train on the CPU"):
         make_unroll(draft, ends, "flex").gradients([random_document(draft.spec, [1] * 5)], [])
+    with pytest.raises(UserError, match="cannot train on the CPU"):
+        require_trainable(AttentionConfig("flex"), draft.spec, World())
 
 
 def test_gradients_are_right_and_new_lengths_compile_nothing(monkeypatch):

@@ -111,6 +111,15 @@ def test_the_same_ranks_resume_bit_for_bit(root, two, name):
     assert weight_bytes(resumed) == weight_bytes(root / name) and curve(resumed) == curve(root / name)
 
 
+def test_usp_trains_from_a_dump_through_the_command_line(root, keys, alone):
+    dump = dict(dump__path=root / "dump")
+    specdraft("dump", **keys, **dump, run__dir=root / "dumping", dump__dtype="float32")
+    usp = dict(attention="usp", attention__ulysses=2, attention__ring=2)
+    output = torchrun(4, "train.py", *overrides(**keys, **dump, **usp, run__dir=root / "usp")).stdout
+    assert "usp 2x2 on sdpa" in output and "from the dump" in output
+    assert_alike(root / "usp", alone)
+
+
 def test_three_ranks_equal_one_and_a_checkpoint_moves_between_them(root, keys, alone, two):
     for name in ("onto-one", "onto-three"):
         shutil.copytree(root / "stopped", root / name)

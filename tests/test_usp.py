@@ -8,9 +8,11 @@ import torch.distributed as dist
 from dense import assert_equals_dense, make_unroll, random_document, random_draft, random_mask
 from support import relative_error, torchrun
 
+from specdraft.config.draft import AttentionConfig
 from specdraft.draft.attention.usp import Mesh
 from specdraft.draft.exchange import Team
 from specdraft.draft.layout import pack, supervised_depths
+from specdraft.draft.unroll import require_trainable
 from specdraft.errors import UserError
 from specdraft.ranks import World, join_world
 
@@ -69,6 +71,8 @@ def test_heads_that_do_not_divide_name_a_split_that_works():
         make_unroll(draft, ends, "usp", world=World(size=6), ulysses=2, ring=3)
     with pytest.raises(UserError, match="is 2, but there are 3 ranks"):
         make_unroll(draft, ends, "usp", world=World(size=3), ring=2)
+    with pytest.raises(UserError, match="attention.ulysses=1 attention.ring=4 shares"):
+        require_trainable(AttentionConfig("usp"), draft.spec, World(size=4))
 
 
 if __name__ == "__main__":

@@ -13,15 +13,18 @@ from torch import Tensor
 
 from specdraft.config.draft import AttentionConfig, DraftConfig
 from specdraft.draft.attention import choose_backend
-from specdraft.draft.attention.usp import Mesh, SharedContext, build_mesh
+from specdraft.draft.attention.interface import FLEX_NEEDS_CUDA
+from specdraft.draft.attention.usp import Mesh, SharedContext, build_mesh, check_mesh
 from specdraft.draft.batch import Batch
 from specdraft.draft.chains import Chains
 from specdraft.draft.context import Context
 from specdraft.draft.layout import reply_ahead, supervised_depths, thin
 from specdraft.draft.loss import Teacher, head_loss
 from specdraft.draft.network import Draft
+from specdraft.draft.spec import DraftSpec
 from specdraft.draft.sums import Sums
 from specdraft.draft.weights import Weights
+from specdraft.errors import require
 from specdraft.ranks import World
 from specdraft.records import Features, TargetEnds
 
@@ -41,6 +44,17 @@ class Stage:
     logits: Tensor  # [n, Vd]
 
 
+def compute_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type == "cuda" else torch.float32
+
+
+def require_trainable(attention: AttentionConfig, spec: DraftSpec, world: World) -> None:
+    """The refusals that would otherwise come after the target has generated or dumped for hours."""
+    check_mesh(attention, spec, world)
+    choose_backend(attention.backend, spec, world.device, compute_dtype(world.device))
+    require(attention.backend != "flex" or world.device.type == "cuda", FLEX_NEEDS_CUDA)
+
+
 class Unroll:
     def __init__(
         self,
@@ -52,8 +66,9 @@ class Unroll:
         dtype: torch.dtype | None = None,
     ) -> None:
         self.draft, self.config, self.device = draft, config, draft.embedding.device
-        self.dtype = dtype or (torch.bfloat16 if self.device.type == "cuda" else torch.float32)
-        self.mesh = build_mesh(attention, draft.spec, world)
+        self.dtype = dtype or compute_dtype(self.device)
+        check_mesh(attention, draft.spec, world)
+        self.mesh = build_mesh(attention, world)
         self.attention, kernels = choose_backend(attention.backend, draft.spec, self.device, self.dtype)
         self.backend = (
             f"usp {attention.ulysses}x{attention.ring} on {kernels}" if attention.backend == "usp" else kernels

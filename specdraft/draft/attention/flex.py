@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from specdraft.draft.attention.interface import Attend, Backend
+from specdraft.draft.attention.interface import FLEX_NEEDS_CUDA, Attend, Backend
 from specdraft.draft.exchange import upload
 from specdraft.errors import require
 
@@ -60,7 +60,7 @@ def heads_first(x: Tensor, length: int) -> Tensor:
 
 class Flex(Backend):
     def attend(self, rows: np.ndarray, learn: bool) -> Attend:
-        require(not learn or self.keys.is_cuda, "attention=flex cannot train on the CPU: torch has no backward there")
+        require(not learn or self.keys.is_cuda, FLEX_NEEDS_CUDA)
         return Ranges(self, rows, learn)
 
 

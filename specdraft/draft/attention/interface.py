@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+FLEX_NEEDS_CUDA = "attention=flex cannot train on the CPU: torch has no backward there"
+
 
 class Attend(Protocol):
     """Attention of n chains, at one depth, each to the rows of its document up to its anchor."""

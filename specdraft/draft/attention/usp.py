@@ -44,15 +44,26 @@ class Mesh:
         return [[tiles[seat] for seat in own] for own in seats.reshape(rounds, self.team.size).T]
 
 
-def build_mesh(config: AttentionConfig, spec: DraftSpec, world: World) -> Mesh:
-    size, ulysses = config.ranks, config.ulysses
-    fitting = math.gcd(size, spec.num_kv_heads)
+def check_mesh(config: AttentionConfig, spec: DraftSpec, world: World) -> None:
+    def split(size: int) -> str:
+        ulysses = math.gcd(size, spec.num_kv_heads)
+        return f"attention.ulysses={ulysses} attention.ring={size // ulysses}"
+
+    size = config.ranks
     require(
-        spec.num_kv_heads % ulysses == 0,
-        f"attention.ulysses={ulysses} does not divide the draft's {spec.num_kv_heads} key-value heads; "
-        f"use attention.ulysses={fitting} attention.ring={size // fitting}",
+        spec.num_kv_heads % config.ulysses == 0,
+        f"attention.ulysses={config.ulysses} does not divide the draft's {spec.num_kv_heads} key-value heads; "
+        f"use {split(size)}",
     )
     require(world.size % size == 0, f"attention.ulysses x attention.ring is {size}, but there are {world.size} ranks")
+    require(
+        config.backend != "usp" or size > 1 or world.size == 1,
+        f"attention=usp needs the size of its mesh; {split(world.size)} shares each sequence among all ranks",
+    )
+
+
+def build_mesh(config: AttentionConfig, world: World) -> Mesh:
+    size, ulysses = config.ranks, config.ulysses
     if size == 1:
         return Mesh()
 
