@@ -1,4 +1,6 @@
+import importlib
 import random
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +10,7 @@ from dense import assert_equals_dense, dense_logits, make_unroll, random_documen
 from support import relative_error
 
 from specdraft.draft import loss
-from specdraft.draft.attention.flash import TorchKernels
+from specdraft.draft.attention.flash import TorchKernels, kernels_for
 from specdraft.draft.layout import thin
 
 OPTIONS = [
@@ -115,3 +117,18 @@ def test_the_calls_of_torchs_cuda_flash_kernels_fit_their_signatures():
     out, lse = kernels.forward(q, k, k)
     assert (out.shape, lse.shape) == (q.shape, (4, 7))
     assert [grad.shape for grad in kernels.backward(q, q, k, k, out, lse)] == [q.shape, k.shape, k.shape]
+
+
+def test_lone_queries_stay_off_flashs_decoding_path():
+    assert TorchKernels(np.array([0, 1, 2]), np.array([0, 5, 11]), 0.25, torch.device("meta")).sizes[2:] == (2, 6)
+
+
+def test_flash_attn_is_known_by_its_kernels(tmp_path, monkeypatch):
+    """Another distribution fills the package `flash_attn` too."""
+    (tmp_path / "flash_attn/cute").mkdir(parents=True)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.delitem(sys.modules, "flash_attn_2_cuda", raising=False)
+    assert kernels_for.__wrapped__(torch.device("cuda")) is TorchKernels
+    (tmp_path / "flash_attn_2_cuda.py").touch()
+    importlib.invalidate_caches()
+    assert kernels_for.__wrapped__(torch.device("cuda")).name == "flash-attn"

@@ -5,6 +5,7 @@ over the span from its first live row to its last, with zeros between them that 
 """
 
 from collections.abc import Iterator
+from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
@@ -35,7 +36,8 @@ class TorchKernels:
     def __init__(self, q_bounds: np.ndarray, k_bounds: np.ndarray, scale: float, device: torch.device) -> None:
         self.q_bounds, self.k_bounds, self.scale = q_bounds, k_bounds, scale
         bounds = [upload(array.astype(np.int32), device) for array in (q_bounds, k_bounds)]
-        self.sizes = (*bounds, int(np.diff(q_bounds).max()), int(np.diff(k_bounds).max()))
+        # Told that no sequence has two queries, the kernels take their decoding path, which regroups the heads.
+        self.sizes = (*bounds, max(2, int(np.diff(q_bounds).max())), int(np.diff(k_bounds).max()))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, *self.dropout_state, _ = aten._flash_attention_forward(
@@ -96,10 +98,12 @@ class CpuKernels(TorchKernels):
         return [torch.cat(parts, dim=2)[0].transpose(0, 1) for parts in zip(*results, strict=True)]
 
 
+@cache
 def kernels_for(device: torch.device) -> type[TorchKernels]:
     if device.type != "cuda":
         return CpuKernels
-    return FlashAttnKernels if find_spec("flash_attn") else TorchKernels
+    # flash-attn-4 installs a `flash_attn` package too, without these kernels.
+    return FlashAttnKernels if find_spec("flash_attn_2_cuda") else TorchKernels
 
 
 class Flash(Backend):
