@@ -20,6 +20,8 @@ fi
 python=${PYTHON:-python}
 ranks=${NPROC_PER_NODE:-$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')}
 
+# Seconds from SIGTERM to torchrun's SIGKILL. Its own 30 are few for a long step and a large checkpoint.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-170}
 # exec, so that the scheduler's SIGTERM reaches torchrun, which passes it on to the ranks.
 exec "$python" -m torch.distributed.run --nnodes="$nodes" --node-rank="${node:-0}" --nproc-per-node="$ranks" \
     --master-addr="${master:-127.0.0.1}" --master-port="${MASTER_PORT:-29500}" -m specdraft train "$@"
