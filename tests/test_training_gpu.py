@@ -12,17 +12,19 @@ from specdraft.training.loop import Trainer
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
-def test_steps_never_wait_for_the_device_and_move_every_tensor(tiny_target, chats, tmp_path, optimizer):
+def test_steps_never_wait_and_move_every_tensor(tiny_target, chats, tmp_path, tmp_path_factory, optimizer):
     learn = Trainer.learn
 
     def strict(self, *arguments):
-        torch.cuda.set_sync_debug_mode("error" if self.progress.step > 5 else "default")  # kernels compile first
+        torch.cuda.set_sync_debug_mode("error" if self.progress.step > 2 else "default")  # step 2 uploads constants
         try:
             return learn(self, *arguments)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     keys = dict(target__path=tiny_target, data__path=chats, draft__head_dim=64, train__optimizer=optimizer)
+    # Compiling waits for the device, and a new shape can ask for it at any step.
+    specdraft("train", **keys, run__dir=tmp_path_factory.mktemp("warm"), train__max_steps=50)
     specdraft("train", **keys, run__dir=tmp_path, train__max_steps=1)
     first = weights(tmp_path)
     with mock.patch.object(Trainer, "learn", strict):

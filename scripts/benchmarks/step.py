@@ -6,6 +6,7 @@ Each contender has a process of its own and they take turns. The peers are insta
 import argparse
 import multiprocessing
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -59,14 +60,17 @@ def start(contender: str, workload: Workload, threads: int) -> None:
         unroll = workload.unroll(draft, ends, "auto" if variant in ("", "mkl") else variant)
         step = partial(unroll.gradients, [document], [THINNING_SEED])
     step()  # compiles
+    torch.cuda.empty_cache()
 
 
-def time_step() -> float:
-    return seconds(step, default_device())
-
-
-def weigh_step() -> int:
-    return added_memory(step, default_device())
+def take_turn(measure: Callable[[_peers.Step, torch.device], float]) -> float:
+    """Contenders share the card, so each gives its cached memory back, and takes it again before it is measured."""
+    device = default_device()
+    if device.type == "cuda":
+        step()
+    figure = measure(step, device)
+    torch.cuda.empty_cache()
+    return figure
 
 
 def gradient_error(workload: Workload) -> float:
@@ -93,11 +97,14 @@ def race(workload: Workload, contenders: list[str], options: argparse.Namespace)
         workers = {name: stack.enter_context(own_process()) for name in contenders}
         for name, worker in workers.items():
             worker.submit(start, name, workload, options.threads).result()
-        turns = [{name: w.submit(time_step).result() for name, w in workers.items()} for _ in range(options.repeats)]
+        turns = [
+            {name: worker.submit(take_turn, seconds).result() for name, worker in workers.items()}
+            for _ in range(options.repeats)
+        ]
         return {
             name: {
                 "seconds": round(statistics.median(turn[name] for turn in turns), 4),
-                "added_mb": round(worker.submit(weigh_step).result() / 1e6),
+                "added_mb": round(worker.submit(take_turn, added_memory).result() / 1e6),
             }
             for name, worker in workers.items()
         }
