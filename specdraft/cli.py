@@ -4,10 +4,13 @@ import difflib
 import importlib
 import logging
 import os
+import signal
 import sys
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
@@ -17,6 +20,7 @@ from yaml import YAMLError
 
 from specdraft.config import Config
 from specdraft.errors import UserError, require
+from specdraft.files import write_json
 
 COMMANDS = {
     "prepare": "turn conversations into samples; show the masks, the counts and the drops",
@@ -47,47 +51,95 @@ def defaults(node: Any = None, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, value
 
 
+KEYS = dict(defaults())
+
+
 def usage() -> str:
     lines = ["usage: specdraft COMMAND [+exp=NAME] key=value ...", "", "commands:"]
     lines += [f"  {name:10} {job}" for name, job in COMMANDS.items()]
     lines += ["", f"+exp={'|'.join(names_in('exp'))}|FILE.yaml", f"attention={'|'.join(names_in('attention'))}"]
-    lines += ["", "keys and their defaults (None is unset, or derived from the target and the devices):"]
-    return "\n".join(lines + [f"  {key}={value}" for key, value in defaults()])
+    lines += ["", "keys and their defaults (null is unset, or derived from the target and the devices):"]
+    return "\n".join(lines + [f"  {key}={'null' if value is None else value}" for key, value in KEYS.items()])
+
+
+def require_known(key: str, place: str = "") -> None:
+    if key not in KEYS and not isinstance(KEYS.get(key.rpartition(".")[0]), dict):  # a mapping takes any key
+        close = difflib.get_close_matches(key, KEYS, n=1)
+        raise UserError(f"unknown key {key}{place}" + (f"; did you mean {close[0]}?" if close else ""))
+
+
+def flatten(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """An experiment file's settings, by dotted key."""
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and (key not in KEYS or isinstance(KEYS[key], dict)):
+            yield from flatten(value, f"{key}.")
+        else:
+            yield "attention.backend" if key == "attention" else key, value
+
+
+def read_experiment(path: Path) -> list[tuple[str, Any]]:
+    require(path.is_file(), f"no experiment file at {path}")
+    try:
+        tree = OmegaConf.to_container(OmegaConf.load(path))
+    except (YAMLError, UnicodeError, OmegaConfBaseException) as error:
+        raise UserError(f"{path} is not valid YAML in UTF-8: {' '.join(str(error).split())}") from None
+    require(isinstance(tree, dict), f"{path} must hold keys and their values, not a list")
+    settings = list(flatten(tree))
+    for key, _ in settings:
+        require_known(key, f" in {path}")
+    return settings
+
+
+def read_value(key: str, text: str) -> Any:
+    # Paths hold spaces, commas and stars, so a scalar reaches the schema as typed and is converted there.
+    if key in KEYS and text != "null" and not text.startswith(("[", "{")):
+        return text.replace("${", r"\${")
+    try:
+        return OmegaConf.from_dotlist([f"value={text}"]).value
+    except (YAMLError, OmegaConfBaseException):
+        raise UserError(f"{key}: cannot read {text!r}; a list is [1,2,3] and a mapping is {{key: value}}") from None
 
 
 def load_config(arguments: Sequence[str]) -> Config:
-    known = dict(defaults())
-    groups: list[str] = []
-    files: list[Path] = []
-    values: list[tuple[str, str]] = []
+    """Named experiments come first, then files, then single keys. Among each, the last one wins."""
+    groups: dict[str, str] = {}
+    from_files: list[tuple[str, Any]] = []
+    typed: list[tuple[str, Any]] = []
     for argument in arguments:
         key, equals, value = argument.lstrip("+").partition("=")
         require(equals, f"expected key=value, not {argument!r}")
         if key == "exp" and value.endswith((".yaml", ".yml")):
-            require(Path(value).is_file(), f"no experiment file at {value}")
-            files.append(Path(value))
+            from_files += read_experiment(Path(os.path.expanduser(value)))
         elif key in ("exp", "attention"):
             require(value in names_in(key), f"{key} must be one of {', '.join(names_in(key))}, not {value!r}")
-            groups.append(f"+{key}={value}")
-        elif key in known or isinstance(known.get(key.rpartition(".")[0]), dict):
-            values.append((key, value))
+            groups[key] = value
         else:
-            close = difflib.get_close_matches(key, known, n=1)
-            raise UserError(f"unknown key {key}" + (f"; did you mean {close[0]}?" if close else ""))
+            require_known(key)
+            typed.append((key, read_value(key, value)))
+    if "attention" in groups:
+        from_files = [(key, value) for key, value in from_files if key != "attention.backend"]
     try:
         with initialize_config_dir(str(CONFIGS), version_base=None):
-            chosen = compose("config", groups)
-        OmegaConf.set_struct(chosen, False)  # mappings such as data.columns take any key; the schema checks the rest
-        tree = OmegaConf.merge(OmegaConf.structured(Config), chosen, *map(OmegaConf.load, files))
-        for key, value in values:
-            # Paths hold spaces, commas and stars, so a scalar reaches the schema as typed and is converted there.
-            if value.startswith(("[", "{")) or value == "null" or key not in known:
-                OmegaConf.update(tree, key, OmegaConf.from_dotlist([f"value={value}"]).value, merge=False)
-            else:
-                OmegaConf.update(tree, key, os.path.expanduser(value).replace("${", r"\${"), merge=False)
+            chosen = compose("config", [f"+{group}={name}" for group, name in groups.items()])
+        OmegaConf.set_struct(chosen, False)  # for mappings such as data.columns
+        tree = OmegaConf.merge(OmegaConf.structured(Config), chosen)
+        for key, setting in from_files + typed:
+            OmegaConf.update(
+                tree, key, os.path.expanduser(setting) if isinstance(setting, str) else setting, merge=False
+            )
         return cast(Config, OmegaConf.to_object(tree))
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise UserError(f"{getattr(error, 'full_key', None) or 'config'}: {str(error).splitlines()[0]}") from None
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = "expected a list in brackets, such as [1,2,3]" if "not a ListConfig" in str(error) else str(error)
+        raise UserError(f"{getattr(error, 'full_key', None) or 'config'}: {cause.splitlines()[0]}") from None
+
+
+def fail(message: str) -> NoReturn:
+    # torchrun ends with a long report of its own, whose last lines quote this file.
+    if report := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        with suppress(OSError):
+            write_json(Path(report), {"message": message, "timestamp": int(time.time())})
+    sys.exit(message)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -104,4 +156,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         config = load_config(arguments[1:])
         importlib.import_module(f"specdraft.commands.{command}").run(config)
     except (UserError, OSError) as error:
-        sys.exit(f"error: {error}")
+        fail(f"error: {error}")
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)

@@ -11,6 +11,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from specdraft.errors import require
+
 T = TypeVar("T")
 # Ranks wait for hours while one prepares data. A dead rank does not need this limit: it closes its sockets.
 PATIENCE = timedelta(hours=24)
@@ -42,14 +44,26 @@ class World:
 
     def barrier(self) -> None:
         if self.size > 1:
-            dist.barrier(self.host_group)
+            with self.quiet_if_a_rank_stops():
+                dist.barrier(self.host_group)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self.host_group)
+            with self.quiet_if_a_rank_stops():
+                dist.all_gather_object(values, value, self.host_group)
         return values
+
+    @contextmanager
+    def quiet_if_a_rank_stops(self) -> Iterator[None]:
+        """The rank that failed prints the cause, which a traceback from each of the others would bury."""
+        try:
+            yield
+        except RuntimeError as error:
+            if "by peer" not in str(error):  # gloo has no class for a closed or reset connection
+                raise
+            raise SystemExit(f"rank {self.rank} stops, since another rank has stopped") from None
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
@@ -66,6 +80,8 @@ def join_world() -> Iterator[World]:
     size, local_rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
     device = torch.device("cuda", local_rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
+        gpus = torch.cuda.device_count()
+        require(local_rank < gpus, f"this host has {gpus} GPU(s) and more ranks; use torchrun --nproc-per-node={gpus}")
         torch.cuda.set_device(device)
     if size == 1:
         yield World(device=device)

@@ -2,11 +2,12 @@ import os
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import pytest
-from support import ROOT, overrides, specdraft
+from support import ROOT, overrides, specdraft, torchrun
 
-from specdraft.cli import load_config, names_in
+from specdraft.cli import load_config, names_in, usage
 
 
 def python(code, *arguments, **keys):
@@ -26,7 +27,8 @@ def python(code, *arguments, **keys):
         ("attention.ring=2", "need attention=usp"),
         ("draft.depth=many", "draft.depth: Value 'many'"),
         ("draft.depth=0", "draft.depth must be positive"),
-        ("target.aux_layers=[1,", "config: "),
+        ("target.aux_layers=[1,", "target.aux_layers: cannot read"),
+        ("target.aux_layers=1,2,3", "target.aux_layers: expected a list in brackets"),
         ("smol", "expected key=value"),
     ],
 )
@@ -54,6 +56,49 @@ def test_an_experiment_file_of_ones_own_is_checked(tmp_path):
     file.write_text("draft:\n  dept: 3\n")
     with pytest.raises(SystemExit, match="draft.dept"):
         specdraft("train", f"+exp={file}")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"trian:\n  lr: 0.1\n", "unknown key trian.lr in .*mine.yaml; did you mean train.lr"),
+        (b"sede: 1\n", "unknown key sede"),
+        (b"- seed\n", "mine.yaml must hold keys"),
+        (b"draft:\n\tdepth: 3\n", "mine.yaml is not valid YAML.*line 2"),
+        (b"run:\n  dir: caf\xe9\n", "mine.yaml is not valid YAML in UTF-8"),
+    ],
+)
+def test_a_fault_in_an_experiment_file_is_named(tmp_path, text, message):
+    (tmp_path / "mine.yaml").write_bytes(text)
+    with pytest.raises(SystemExit, match=message):
+        specdraft("train", f"+exp={tmp_path}/mine.yaml")
+
+
+def test_an_experiment_file_takes_what_the_command_line_takes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    lines = ["draft.depth: 3", "attention: flash", "run: {dir: ~/run}", "dump: {path: '${run.dir}/dump'}"]
+    (tmp_path / "mine.yaml").write_text("\n".join([*lines, "data: {columns: {prompt: q}, path: [{path: a}]}"]))
+    config = load_config(["+exp=~/mine.yaml", "data.columns.reply=r"])
+    assert (config.draft.depth, config.attention.backend, config.dump.path) == (3, "flash", f"{tmp_path}/run/dump")
+    assert (config.data.columns, config.data.path) == ({"prompt": "q", "reply": "r"}, [{"path": "a"}])
+    assert load_config(["attention=flex", "attention=sdpa", "+exp=~/mine.yaml"]).attention.backend == "sdpa"
+
+
+def test_the_defaults_in_the_help_can_be_typed_back():
+    arguments = [line.strip() for line in usage().splitlines() if line.startswith("  ") and "=" in line]
+    assert len(arguments) > 50 and load_config(arguments) == load_config([])
+
+
+def test_ctrl_c_leaves_no_traceback():
+    with mock.patch("specdraft.cli.load_config", side_effect=KeyboardInterrupt), pytest.raises(SystemExit, match="130"):
+        specdraft("prepare")
+
+
+def test_torchrun_ends_with_the_cause_and_no_rank_prints_a_traceback(tmp_path, tiny_target):
+    keys = overrides(target__path=tiny_target, data__path="absent.jsonl", run__dir=tmp_path / "run")
+    result = torchrun(2, "train.py", *keys, check=False)
+    assert result.returncode and "]: Traceback" not in result.stderr
+    assert "no file or folder at absent.jsonl" in result.stderr.partition("Root Cause")[2]
 
 
 def test_help_and_config_errors_do_not_wait_for_torch():
