@@ -9,6 +9,7 @@ from pathlib import Path
 
 from specdraft.config import Config
 from specdraft.draft.spec import derive_spec
+from specdraft.draft.unroll import require_trainable
 from specdraft.dumps.sources import open_source
 from specdraft.errors import require
 from specdraft.ranks import World, join_world
@@ -36,8 +37,6 @@ def run(config: Config) -> None:
 
 def train(config: Config, world: World) -> bool:
     """Returns false if a signal stopped the run."""
-    sharing = config.attention.ranks
-    require(world.size % sharing == 0, f"attention=usp needs a multiple of {sharing} ranks here, not {world.size}")
     if config.train.wandb_project:
         require_wandb()
     info = read_info(config.target, ends_only=bool(config.dump.path))
@@ -70,14 +69,15 @@ def set_up(config: Config, world: World, folder: RunFolder, info: TargetInfo) ->
     draft = load_weights(resumed, ends) if resumed else warm_draft(config, info, ends) if config.draft.path else None
     if draft is not None:
         config = replace(config, target=replace(config.target, aux_layers=list(draft.spec.aux_layers)))
-    require_servable(
-        draft.spec if draft else derive_spec(info, config.draft, info.vocab_size), info, config.draft.engine
-    )
+    spec = draft.spec if draft else derive_spec(info, config.draft, info.vocab_size)
+    folder.check({"target.aux_layers": list(spec.aux_layers)})
+    require_servable(spec, info, config.draft.engine)
+    require_trainable(config.attention, spec, world)
     plans = []
 
     def epochs(samples: Samples) -> int:
         """Runs before the target is loaded and anything is dumped."""
-        folder.check(data=samples.digest)
+        folder.check({"data": samples.digest})
         plans.append(plan := Plan(samples, config.train, config.seed))
         require(
             done <= plan.total_steps,

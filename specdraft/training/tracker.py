@@ -60,9 +60,17 @@ class Tracker:
 
         try:
             name = self.run_dir.resolve().name
-            self.wandb = wandb.init(
-                project=project, name=name, id=run_id, resume="allow", dir=self.run_dir, config=settings
-            )
+            quiet = wandb.Settings(quiet=True)  # no tables of every metric at the end
+            with tqdm.external_write_mode():
+                self.wandb = wandb.init(
+                    project=project,
+                    name=name,
+                    id=run_id,
+                    resume="allow",
+                    dir=self.run_dir,
+                    config=settings,
+                    settings=quiet,
+                )
         except wandb.Error as error:
             raise UserError(f"wandb did not start: {error}") from None
         self.wandb.define_metric("*", step_metric="step")  # wandb's own step refuses to go back after a resume
