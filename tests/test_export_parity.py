@@ -166,7 +166,10 @@ def test_a_recorded_round_counts_up_to_its_first_miss(home, tiny_target):
 
 
 def test_refusals_leave_no_receipt(keys, copy, monkeypatch):
-    assert receipt_of(keys, "nothing to compare") is None
+    private = keys["run__dir"] / "private"
+    for itself in {}, dict(parity__attention="sdpa"), dict(parity__reference=f"{keys['draft__path']}/"):
+        assert receipt_of(keys, "nothing to compare", parity__tensors=private, **itself) is None
+    assert not private.exists()  # or the corrected command would be refused
     with monkeypatch.context() as patch:
         read = Dump.read
 

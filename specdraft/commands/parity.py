@@ -47,10 +47,17 @@ def replay(
         attention = AttentionConfig(parity.attention or config.attention.backend)
         theirs = Unroll(reference, ends, tiles, attention, dtype=getattr(torch, parity.dtype))
         runs["reference"] = f"{theirs.backend}, {parity.dtype}"
+        require(
+            reference is not draft or runs["reference"] != runs["draft"],
+            f"nothing to compare with: both sides are this draft on {runs['draft']}; "
+            "change parity.reference, parity.attention or parity.dtype",
+        )
     else:
         require(max(reference, default=0) < len(source.samples), f"{parity.reference} has more samples than the dump")
         absent = [index for index in indices if index not in reference]
         require(not absent, f"incomplete coverage: {parity.reference} has no tokens for samples {absent[:5]}")
+    if parity.tensors:
+        Path(parity.tensors).mkdir(mode=0o700, parents=True, exist_ok=True)
     groups = [indices[i : i + world.size][world.rank : world.rank + 1] for i in range(0, len(indices), world.size)]
     entries = []
     for group, documents in zip(
@@ -77,7 +84,7 @@ def check(config: Config, world: World) -> dict[str, Any]:
     reference_hash = draft_hash
     if parity.reference and Path(parity.reference).is_file():
         reference, reference_hash = read_rounds(Path(parity.reference), config.eval.steps)
-    elif parity.reference:
+    elif parity.reference and Path(parity.reference).resolve() != Path(path).resolve():
         reference, reference_hash = open_hashed(parity.reference, info, ends)
     failures = differences(draft, reference) if isinstance(reference, Draft) else []
     result: dict[str, Any] = {"samples": []}
@@ -106,14 +113,9 @@ def run(config: Config) -> None:
     parity, file = config.parity, Path(config.run.dir, "parity.json")
     require(config.dump.path, "parity replays a dump: set dump.path")
     require(config.attention.backend != "usp", "parity splits samples over ranks, not sequences: drop attention=usp")
-    require(
-        parity.reference or parity.attention or parity.dtype != "float32",
-        "nothing to compare with: set parity.reference, parity.attention or parity.dtype=bfloat16",
-    )
     with join_world() as world:
-        if parity.tensors and world.is_main:
-            require(not Path(parity.tensors).exists(), f"parity.tensors must be a new folder; {parity.tensors} exists")
-            Path(parity.tensors).mkdir(mode=0o700, parents=True)
+        taken = parity.tensors and Path(parity.tensors).exists()
+        require(not taken, f"parity.tensors must be a new folder; {parity.tensors} exists")
         world.barrier()
         receipt = check(config, world)
         if world.is_main:
