@@ -20,6 +20,7 @@ from specdraft.serving import report, statistics
 from specdraft.serving.acceptance import Reply, Round
 from specdraft.serving.folder import save_draft
 from specdraft.serving.prompts import read_questions
+from specdraft.serving.verifiers import Parallel
 
 BUDGET = 12
 ROWS = [
@@ -105,6 +106,23 @@ def test_a_run_is_evaluated_on_all_turns_and_reported(ready, capsys):
     page = Tags((run / "eval.html").read_text())
     assert "polyline" in page.tags and not page.tags & {"script", "img", "link"}
     assert "<img src=x onerror=alert(1)>" in page.text and "<script>alert(1)</script>" in page.text
+
+
+def test_odd_rows_and_foreign_metrics_give_no_traceback(ready, tmp_path, capsys):
+    draft = shutil.copytree(ready.folder / "other", tmp_path / "draft")
+    write_rows(tmp_path / "metrics.jsonl", [{"loss": 1.0}])
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "category": "\ud800"}, {"prompt": "\ud800"}])
+    evaluate(ready, tmp_path, draft__path=draft, eval__prompts=rows, eval__limit=1)
+    assert "no training curves" in capsys.readouterr().out and (tmp_path / "eval.html").is_file()
+    with pytest.raises(SystemExit, match="rows.jsonl:2.*Unicode"):
+        evaluate(ready, tmp_path, eval__prompts=rows)
+
+
+def test_logits_that_overflow_after_the_prefill_are_refused(ready, tmp_path, monkeypatch):
+    logits = Parallel.logits
+    monkeypatch.setattr(Parallel, "logits", lambda *arguments: logits(*arguments) * float("nan"))
+    with pytest.raises(SystemExit, match="logits are not finite"):
+        evaluate(ready, tmp_path)
 
 
 def test_without_prompts_the_projects_own_are_used(ready, tmp_path):
@@ -345,6 +363,7 @@ def test_engine_faults_are_named_and_lose_nothing(ready, tmp_path, server, monke
             ]
         ),
         (dict(eval__steps=0), "eval.steps must be positive"),
+        (dict(eval__temperature=1e-60), "eval.temperature is below"),
         (dict(eval__top_p=0), "eval.top_p"),
         (dict(eval__sample_draft=True), "needs eval.temperature"),
         (dict(eval__mode="replay", eval__temperature=1), "greedy chains"),

@@ -102,7 +102,8 @@ def save(result: dict[str, Any], scores: Scores, chat: Chat, folder: Path) -> No
             file.write(json.dumps(line | {"accepted": [one.accepted for one in reply.rounds]}) + "\n")
     metrics = run_of(result["draft"]) / "metrics.jsonl"
     with replacing(folder / "eval.html") as scratch:
-        scratch.write_text(report.html_report(result, scores.replies[0], chat.tokenizer, metrics), encoding="utf-8")
+        page = report.html_report(result, scores.replies[0], chat.tokenizer, metrics)
+        scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
 def run(config: Config) -> None:

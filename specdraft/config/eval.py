@@ -6,6 +6,7 @@ from specdraft.config.server import require_server
 from specdraft.errors import require, require_choice, require_positive
 
 MOST_STEPS, WIDEST_TREE, LARGEST_TREE = 64, 64, 1024
+FINEST = 1e-6  # of the temperature and top-p, which fp32 must tell from 0
 
 
 @dataclass
@@ -36,6 +37,8 @@ class EvalConfig:
         require(self.max_new_tokens > 1, "eval.max_new_tokens must be 2 or more: the first token needs no draft")
         require(0 <= self.temperature < math.inf, f"eval.temperature must be 0 or more, not {self.temperature}")
         require(0 < self.top_p <= 1, f"eval.top_p must lie in (0, 1], not {self.top_p}")
+        for key in "temperature", "top_p":
+            require(not 0 < getattr(self, key) < FINEST, f"eval.{key} is below {FINEST}; eval.temperature=0 is greedy")
         require(self.timed_prompts >= 0, f"eval.timed_prompts must be 0 or more, not {self.timed_prompts}")
         if self.sample_draft:
             require(self.temperature > 0, "eval.sample_draft needs eval.temperature above 0")

@@ -35,6 +35,12 @@ class Path:
     rejected: int | None = None
 
 
+def finite(logits: Tensor) -> Tensor:
+    """The top of NaN logits is one fixed token, which would be counted like any other."""
+    require(logits.amax().isfinite(), "the target's logits are not finite; check its weights and target.dtype")
+    return logits
+
+
 def walk(tree: Tree, verifier: Verifier, sampler: Sampler, noise: Tensor) -> list[Path]:
     """Follow the target's tokens down each row's tree, until one is not in it."""
     offers, parents = tree.tokens.tolist(), tree.parents.tolist()
@@ -42,7 +48,7 @@ def walk(tree: Tree, verifier: Verifier, sampler: Sampler, noise: Tensor) -> lis
     verifier.open(tree)
     while rows:
         depth = len(paths[rows[0]].tokens)
-        logits = verifier.logits(rows, [paths[row].nodes[-1] for row in rows])
+        logits = finite(verifier.logits(rows, [paths[row].nodes[-1] for row in rows]))
         if tree.chances is not None and depth < tree.depth:
             offered = tree.tokens[rows, depth + 1], tree.chances[rows, depth]
             tokens = sampler.accept_or_redraw(logits, noise[rows, depth], *offered)
@@ -85,8 +91,7 @@ def decode(
     vocabulary = set(draft.token_ids.tolist() if draft else ())
     replies, traces = [], []
     for row, (features, logits) in enumerate(verifier.prefill(prompts, capacity + config.nodes)):
-        require(not logits.isnan().any(), "the target's logits are not finite; check its weights and target.dtype")
-        first = int(sampler.choose(logits, uniforms[row][:1]))
+        first = int(sampler.choose(finite(logits), uniforms[row][:1]))
         replies.append(Reply(features.input_ids.numpy(), [first], int(first in stop_ids)))
         traces.append(Trace(features, replies[-1].tokens))
         if drafter:

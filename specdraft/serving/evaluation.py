@@ -14,7 +14,7 @@ from specdraft.data.chat import Chat
 from specdraft.draft.network import Draft
 from specdraft.draft.unroll import Unroll
 from specdraft.dumps.reader import Dump
-from specdraft.errors import require
+from specdraft.errors import UserError, require
 from specdraft.ranks import World
 from specdraft.records import Sample, Source, TargetEnds, TargetInfo
 from specdraft.serving.acceptance import Reply
@@ -64,7 +64,10 @@ def batches(prompts: Sequence[Sample], config: Config, info: TargetInfo, world: 
 
 
 def build_prompt(question: Question, messages: list[dict], chat: Chat, config: Config, info: TargetInfo) -> Sample:
-    prompt = chat.prompt(messages, question.tools)
+    try:
+        prompt = chat.prompt(messages, question.tools)
+    except UserError as error:
+        raise UserError(f"{question.origin}: {error}") from None
     room = info.config.get("max_position_embeddings") or info.config.get("n_positions")
     needed = len(prompt.input_ids) + config.eval.max_new_tokens + (1 + bool(config.eval.compare)) * config.eval.steps
     require(

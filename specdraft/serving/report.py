@@ -1,6 +1,7 @@
 """eval.json for people: tables in the terminal, and one HTML page that needs no script and no network."""
 
 import json
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from specdraft.serving.acceptance import Reply
 
+log = logging.getLogger(__name__)
 Grid = list[list[str]]  # a header, then rows
 SAMPLE_REPLIES, PROMPT_TOKENS_SHOWN, CURVE_POINTS = 12, 200, 300
 CURVES = {"loss": "Loss", "accept_length": "Held-out acceptance length"}
@@ -119,9 +121,16 @@ def pieces(reply: Reply, tokenizer: PreTrainedTokenizerBase) -> Iterator[dict[st
 def curves(metrics: Path) -> list[dict[str, Any]]:
     """Polylines in a 100 x 100 box."""
     lines = metrics.read_bytes().split(b"\n")[:-1] if metrics.is_file() else []  # the last may be half written
-    steps, charts = [json.loads(line) for line in lines], []
-    for key, title in CURVES.items():
-        points = np.array([(one["step"], one[key]) for one in steps if one.get(key) and math.isfinite(one[key])])
+    try:
+        steps = [json.loads(line) for line in lines]
+        series = [
+            [(one["step"], one[key]) for one in steps if one.get(key) and math.isfinite(one[key])] for key in CURVES
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        log.warning("The report has no training curves: %s is damaged, or another trainer's.", metrics)
+        return []
+    charts = []
+    for title, points in zip(CURVES.values(), map(np.array, series), strict=True):
         if len(points) > 1:
             points = np.array([part.mean(0) for part in np.array_split(points, min(len(points), CURVE_POINTS))])
             low, high = points.min(0), points.max(0)
