@@ -28,7 +28,7 @@ CASES = {
     "llama_8b_default": (Workload(LLAMA_8B, 4096, 2662, thinning=True), 2),
     "glm_53_flash_default": (Workload(GLM_53_FLASH, 4096, 2662, thinning=True), 2),
 }
-PEERS = {
+PEERS: dict[str, Callable[..., _peers.Step]] = {
     "speculators": _peers.speculators,
     "specforge": _peers.specforge,
     "specforge_compact_teacher": partial(_peers.specforge, compact=True),
