@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
@@ -16,6 +17,18 @@ from specdraft.errors import require
 T = TypeVar("T")
 # Ranks wait for hours while one prepares data. A dead rank does not need this limit: it closes its sockets.
 PATIENCE = timedelta(hours=24)
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The bytes that Slurm or a container allows, from this process's cgroups and their parents."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controller, group = line.split(":", 2)
+        for parent in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / controller / parent.relative_to("/")
+            for file in (folder / "memory.max", folder / "memory.limit_in_bytes"):  # cgroups 2 and 1
+                if file.exists() and (limit := file.read_text().strip()).isdigit():
+                    yield int(limit)
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,7 @@ class World:
     @property
     def host_memory(self) -> int:
         """This rank's share in bytes. Total and not free memory, so that a rerun makes the same choices."""
-        return psutil.virtual_memory().total // self.local_size
+        return min([psutil.virtual_memory().total, *memory_limits()]) // self.local_size
 
     @property
     def device_memory(self) -> int:

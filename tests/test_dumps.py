@@ -123,7 +123,7 @@ def test_killed_at_any_write_it_resumes_to_the_same_bytes(keys, whole, tmp_path,
                 raise KeyboardInterrupt
             write_json(path, value)
 
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
             patch.setattr(writer, "write_json", dying)
             specdraft("dump", dump__path=folder, **keys)
         if moment == 3:

@@ -188,7 +188,7 @@ def test_an_interrupted_run_resumes_on_two_ranks(keys, unbroken, tmp_path, monke
 
     keys = keys | dict(run__dir=tmp_path, dump__path=tmp_path / "dump", dump__shard_mb=0.1)
     monkeypatch.setattr(Journal, "add", dying)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(SystemExit, match="130"):
         specdraft("generate", **keys)
     assert not (tmp_path / "conversations.jsonl").exists()
     result = torchrun(2, "-m", "specdraft", "generate", *(f"{k.replace('__', '.')}={v}" for k, v in keys.items()))

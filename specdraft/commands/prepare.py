@@ -4,6 +4,8 @@ from pathlib import Path
 from specdraft.config import Config
 from specdraft.data.preview import describe_coverage, describe_lengths, show_samples, write_preview
 from specdraft.data.samples import load_samples
+from specdraft.errors import require
+from specdraft.generation.rewrite import Rewriter
 from specdraft.ranks import join_world
 
 log = logging.getLogger(__name__)
@@ -11,6 +13,10 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> None:
     with join_world() as world:
+        if config.generate.own_prompts and not config.data.path:
+            rewriter = Rewriter(config, world)
+            require(rewriter.journal.finished, "set data.path, or first have `specdraft generate` write the replies")
+            config = rewriter.replies_config()
         samples = load_samples(config, world)
         if not world.is_main:
             return

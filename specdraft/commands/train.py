@@ -10,6 +10,7 @@ from pathlib import Path
 from specdraft.config import Config
 from specdraft.draft.spec import derive_spec
 from specdraft.draft.unroll import require_trainable
+from specdraft.dumps.reader import with_dump_layers
 from specdraft.dumps.sources import open_source
 from specdraft.errors import require
 from specdraft.ranks import World, join_world
@@ -39,6 +40,7 @@ def train(config: Config, world: World) -> bool:
     """Returns false if a signal stopped the run."""
     if config.train.wandb_project:
         require_wandb()
+    config = config if config.draft.path else with_dump_layers(config)
     info = read_info(config.target, ends_only=bool(config.dump.path))
     folder = RunFolder(config, info, world)
     folder.check()
@@ -120,4 +122,4 @@ def summarize(trainer: Trainer, folder: Path) -> None:
         if progress.best_accept_length > progress.accept_length:
             log.info(f"The best was {progress.best_accept_length:.3f}, in {trainer.saver.folder(progress.best_step)}")
     log.info("The draft is in %s. Serve it with:", folder)
-    log.info(serve_line(trainer.info.path, folder.resolve(), trainer.config.eval.steps))
+    log.info(serve_line(trainer.info.path, folder, trainer.config.eval.steps))

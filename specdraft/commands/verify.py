@@ -2,7 +2,7 @@ import logging
 from pathlib import Path
 
 from specdraft.config import Config
-from specdraft.dumps.reader import open_dump
+from specdraft.dumps.reader import open_dump, with_dump_layers
 from specdraft.dumps.verification import check_hashes, recompute
 from specdraft.errors import require
 from specdraft.ranks import join_world
@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 def run(config: Config) -> None:
     require(config.dump.path, "set dump.path to the dump to check")
+    config = with_dump_layers(config)
     with join_world() as world:
         dump = open_dump(Path(str(config.dump.path)), read_info(config.target, ends_only=not config.verify.samples))
         check_hashes(dump, world)

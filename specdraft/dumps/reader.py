@@ -4,6 +4,7 @@ import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file
 from torch import Tensor
 
+from specdraft.config import Config
 from specdraft.dumps.format import INDEX, MANIFEST, UNFINISHED, decode, file_hash, read_manifest
 from specdraft.errors import UserError, require
 from specdraft.records import Features, Sample, Samples, TargetInfo
@@ -75,6 +77,14 @@ class Dump:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
+
+
+def with_dump_layers(config: Config) -> Config:
+    """Unless the user names the aux layers, they are those of the dump."""
+    manifest = Path(config.dump.path or "") / MANIFEST
+    if config.target.aux_layers or not config.dump.path or not manifest.is_file():
+        return config
+    return replace(config, target=replace(config.target, aux_layers=read_manifest(manifest)["aux_layers"]))
 
 
 def open_dump(path: str | Path, info: TargetInfo) -> Dump:

@@ -1,12 +1,13 @@
 """Where training gets its states: a dump, or the live target."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
 from specdraft.config import Config
 from specdraft.data.samples import PreparedSamples, load_samples
-from specdraft.dumps.format import MANIFEST, UNFINISHED, stored_bytes
+from specdraft.dumps.format import MANIFEST, UNFINISHED, read_manifest, stored_bytes
 from specdraft.dumps.reader import open_dump
 from specdraft.dumps.writer import free_bytes, target_writer
 from specdraft.errors import require
@@ -26,6 +27,17 @@ def dump_target(folder: Path, dtype: str, config: Config, samples: PreparedSampl
     writer.complete(samples, lambda: open_target(config.target, samples, world))
 
 
+def states_folder(run_dir: str, world: World, **wanted: object) -> Path:
+    """Where a run keeps its states. Those of other settings, say from a start that failed, are left alone."""
+
+    def is_taken(folder: Path) -> bool:
+        records = [read_manifest(file) for file in (folder / MANIFEST, folder / UNFINISHED) if file.exists()]
+        return any(records[0].get(key) != value for key, value in wanted.items()) if records else False
+
+    folders = (Path(run_dir, f"states-{n}" if n > 1 else "states") for n in itertools.count(1))
+    return world.gather(next(itertools.filterfalse(is_taken, folders)) if world.is_main else Path())[0]
+
+
 def has_room(folder: Path, needed: float, world: World) -> bool:
     begun = (folder / MANIFEST).exists() or (folder / UNFINISHED).exists()
     room = world.gather(begun or needed <= DISK_SHARE * free_bytes(folder))[0]
@@ -39,7 +51,7 @@ def has_room(folder: Path, needed: float, world: World) -> bool:
 def open_source(config: Config, world: World, epochs: float | Callable[[Samples], float]) -> Source:
     """A callable `epochs` is called once on every rank, as soon as the samples are known."""
     count_epochs = epochs if callable(epochs) else lambda _: epochs
-    info, folder = read_info(config.target, ends_only=bool(config.dump.path)), Path(config.run.dir) / "states"
+    info = read_info(config.target, ends_only=bool(config.dump.path))
     if config.dump.path:
         dump = open_dump(config.dump.path, info)
         log.info(f"Reading {len(dump.samples):,} samples from the dump in {config.dump.path}")
@@ -47,15 +59,18 @@ def open_source(config: Config, world: World, epochs: float | Callable[[Samples]
         return dump
     require(config.data.path or config.generate.own_prompts, "set data.path, dump.path or generate.own_prompts")
     lossless = dtype_name(config.target, world.device)
+    settings = {"target": info.identity, "aux_layers": list(info.aux_layers), "dtype": lossless}
+    samples = None
     if not config.data.path:
-        rewriter = Rewriter(config, world)
+        rewriter, folder = Rewriter(config, world), states_folder(config.run.dir, world, **settings)
         # Generation computes the states anyway, so keeping them pays even for one epoch.
         runs_here = not config.generate.server and not rewriter.journal.finished
         keep = has_room(folder, rewriter.largest_dump(lossless), world) if runs_here else False
         begun_by_generation = world.gather(any(folder.glob("generated-*")))[0]
-        rewriter.run(folder if keep or begun_by_generation else None, lossless)
+        samples = rewriter.run(folder if keep or begun_by_generation else None, lossless)
         config = rewriter.replies_config()
-    samples = load_samples(config, world)
+    samples = samples or load_samples(config, world)
+    folder = states_folder(config.run.dir, world, **settings, data=samples.digest)
     needed = stored_bytes(samples.lengths, samples.supervised, info.hidden_size, lossless).sum()
     repeats, kept = count_epochs(samples) > 1, world.gather((folder / MANIFEST).exists())[0]
     if kept or (repeats and has_room(folder, needed, world)):

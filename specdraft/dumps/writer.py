@@ -39,6 +39,7 @@ from specdraft.files import replacing, write_json
 from specdraft.ranks import World
 from specdraft.records import Features, Sample, Samples, Source, TargetInfo
 from specdraft.target.info import read_info
+from specdraft.target.plan import gigabytes
 from specdraft.target.skeleton import dtype_name
 
 log = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class DumpWriter:
     def begin(self, needed: float, advice: str = "") -> None:
         if self.world.is_main:
             free = free_bytes(self.folder)
-            log.info(f"Dump: about {needed / 1e9:.3f} GB to write to {self.folder}, {free / 1e9:.1f} GB free")
+            log.info(f"Dump: about {gigabytes(needed)} to write to {self.folder}, {gigabytes(free)} free")
             require(
                 needed * DISK_MARGIN <= free,
                 f"too little disk at {self.folder}: the dump needs {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB are "
@@ -212,7 +213,7 @@ class DumpWriter:
             self.folder / MANIFEST, manifest | {"index_sha256": file_hash(self.folder / INDEX), "shards": shards}
         )
         size = sum(shard["bytes"] for shard in shards)
-        log.info(f"Dumped {len(samples):,} samples, {counts['tokens']:,} tokens, {size / 1e9:.3f} GB to {self.folder}")
+        log.info(f"Dumped {len(samples):,} samples, {counts['tokens']:,} tokens, {gigabytes(size)} to {self.folder}")
         if offered:
             log.info(f"The states of {len(offered):,} samples came from generation")
         if broken:

@@ -19,7 +19,7 @@ from specdraft.config import Config
 from specdraft.config.data import DataConfig
 from specdraft.data.chat import load_chat
 from specdraft.data.conversations import Conversation, Message, read_conversations
-from specdraft.data.samples import load_samples
+from specdraft.data.samples import PreparedSamples, load_samples
 from specdraft.data.shapes import COLUMNS, reply_turns
 from specdraft.data.template import Unusable
 from specdraft.dumps.format import stored_bytes
@@ -105,7 +105,8 @@ class Rewriter:
             sizes.append(stored_bytes(tokens, min(written, tokens), width, dtype))
         return sum(sizes) / len(sizes) * (self.rows - len(self.journal.done))
 
-    def run(self, dump_path: Path | None, dump_dtype: str) -> None:
+    def run(self, dump_path: Path | None, dump_dtype: str) -> PreparedSamples | None:
+        """Returns the samples of the replies, if they were dumped."""
         config, world = self.config, self.world
         if dump_path:
             generation = {key: self.settings[key] for key in (*SAMPLING, "prompts", "seed", "max_length")}
@@ -118,9 +119,11 @@ class Rewriter:
                 require(not self.writer.finished, f"{dump_path} holds the dump of other replies; use another dump.path")
                 self.writer.begin(self.largest_dump(dump_dtype), " or generate.max_new_tokens, dump afterwards,")
             self.answer_all()
-        if self.writer:
-            samples = load_samples(self.replies_config(), world)
-            self.writer.complete(samples, lambda: open_target(config.target, samples, world))
+        if not self.writer:
+            return None
+        samples = load_samples(self.replies_config(), world)
+        self.writer.complete(samples, lambda: open_target(config.target, samples, world))
+        return samples
 
     def open_engine(self) -> LocalEngine | ServerEngine:
         config = self.config

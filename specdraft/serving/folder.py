@@ -213,4 +213,6 @@ def engine_line(engine: str, target_path: str, folder: str | Path, steps: int) -
 def serve_line(target_path: str, folder: str | Path, steps: int) -> str:
     """The shell command for the engine that the folder was written for; vLLM's for any other draft."""
     stamp = read_config(Path(folder)).get("specdraft", {}) if (Path(folder) / CONFIG).is_file() else {}
-    return engine_line(stamp.get("engine", "vllm"), target_path, folder, steps)
+    return engine_line(
+        stamp.get("engine", "vllm"), target_path, Path(folder).resolve() if Path(folder).is_dir() else folder, steps
+    )
