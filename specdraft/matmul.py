@@ -4,11 +4,14 @@ PyTorch sends fp32 products on the CPU to MKL, which uses half the vector width 
 PyTorch also ships, uses all of it, at the same precision.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 SMALLEST_ONEDNN_PRODUCT = 1 << 21  # multiply-adds; below this its set-up costs more than it saves
+LOG2_E = math.log2(math.e)  # on the CPU, exp2 is four times as fast as exp
 SYMMETRIC_ROWS = 192  # of a symmetric product at a time
 
 

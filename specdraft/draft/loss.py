@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from specdraft.draft.weights import Matrix
+from specdraft.matmul import LOG2_E
 from specdraft.records import TargetEnds
 
 TEACHER_CHUNK = {"cpu": 4096, "cuda": 32768}  # tokens of the target's vocabulary at a time
@@ -53,10 +54,13 @@ def soft_cross_entropy(logits: Tensor, lesson: Lesson, tokens: Tensor) -> tuple[
         from specdraft.draft import kernels  # Triton comes with CUDA builds of torch only
 
         return kernels.soft_cross_entropy(logits, lesson.probabilities, lesson.top, tokens)
-    log_q, p = logits.log_softmax(1, dtype=torch.float32), lesson.probabilities.index_select(0, tokens)
-    hits = log_q.gather(1, lesson.top[tokens, None])[:, 0] >= log_q.amax(1)
-    losses = -torch.linalg.vecdot(p, log_q)
-    return losses, hits, log_q.exp_().sub_(p).to(logits.dtype)
+    z, p = logits.float(), lesson.probabilities.index_select(0, tokens)
+    best = z.amax(1, keepdim=True)
+    hits = (z.gather(1, lesson.top[tokens, None]) >= best)[:, 0]
+    z.sub_(best).mul_(LOG2_E)
+    expected = torch.linalg.vecdot(p, z) / LOG2_E
+    total = z.exp2_().sum(1, keepdim=True)
+    return total[:, 0].log() - expected, hits, z.mul_(1 / total).sub_(p).to(logits.dtype)
 
 
 def head_loss(head: Matrix, inputs: Tensor, lesson: Lesson, tokens: Tensor, weights: Tensor) -> tuple[Tensor, ...]:

@@ -5,7 +5,6 @@ keys and values in preallocated pages, so nothing is copied as rows grow, leave 
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os.path import commonprefix
@@ -18,6 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.modeling_utils import AttentionInterface
 
 from specdraft.generation.rows import Row
+from specdraft.matmul import LOG2_E
 
 PAGE = 64  # tokens
 PREFILL_TOKENS = 1024  # no more prompts join a step that has this many
@@ -113,7 +113,7 @@ class Step:
             )
         key_rows, value_rows = self.lookups[shape]
         scores = weighted_sums(keys, key_rows, query.index_select(0, self.owner)).view(-1, heads, PAGE)
-        scores = scores.float().masked_fill_(self.empty, -torch.inf).mul_(scale * math.log2(math.e))
+        scores = scores.float().masked_fill_(self.empty, -torch.inf).mul_(scale * LOG2_E)
         owners = self.owner[:, None].expand(-1, heads)
         peak = scores.new_full((rows, heads), -torch.inf).scatter_reduce_(0, owners, scores.amax(-1), "amax")
         weights = scores.sub_(peak[self.owner, :, None]).exp2_()  # exp_ is slow on -inf

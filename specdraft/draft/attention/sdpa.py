@@ -12,7 +12,7 @@ from torch import Tensor
 
 from specdraft.draft.attention.interface import Attend, Backend
 from specdraft.draft.exchange import upload
-from specdraft.matmul import accumulate, linear
+from specdraft.matmul import LOG2_E, accumulate, linear
 
 BLOCK_ROWS = {"cpu": 128, "cuda": 512}
 
@@ -42,8 +42,11 @@ class Blocks:
         return x.float().unflatten(1, (kv_heads, x.shape[1] // kv_heads)).transpose(0, 1)
 
     def scores(self) -> Iterator[tuple[tuple[int, Tensor], tuple[slice, int], Tensor, Tensor]]:
-        """For each block and head: where its queries and keys are, the queries, and scores [rows * group, keys]."""
-        queries = self.grouped(self.q) * self.context.scale
+        """For each block and head: where its queries and keys are, the queries, and scores [rows * group, keys].
+
+        The queries are scaled so that the scores are in base 2.
+        """
+        queries = self.grouped(self.q) * (self.context.scale * LOG2_E)
         for places, own, start, first, end in self.blocks:
             # Only keys from the block's first row on can lie in a query's future.
             mask = torch.where(torch.arange(first, end, device=own.device) > own[:, None, None], -torch.inf, 0.0)
@@ -59,22 +62,22 @@ class Blocks:
         outs, lses = self.grouped(out), self.grouped(lse)
         for (head, places), keys, _, scores in self.scores():
             best = scores.amax(1, keepdim=True)
-            total = scores.sub_(best).exp_().sum(1, keepdim=True)
+            total = scores.sub_(best).exp2_().sum(1, keepdim=True)
             attended = linear(scores, self.context.values[keys].T).div_(total)
             outs[head].index_copy_(0, places, attended.unflatten(0, (len(places), -1)))
-            lses[head].index_copy_(0, places, total.log_().add_(best).view(len(places), -1))
+            lses[head].index_copy_(0, places, total.log_().add_(best, alpha=1 / LOG2_E).view(len(places), -1))
         return out.to(q.dtype), lse
 
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:
         context, q_grad = self.context, grad.new_empty(grad.shape, dtype=torch.float32)
-        grads, lses, q_grads = self.grouped(grad), self.grouped(lse), self.grouped(q_grad)
+        grads, lses, q_grads = self.grouped(grad), self.grouped(lse * LOG2_E), self.grouped(q_grad)
         means = (grads * self.grouped(out)).sum(-1)
         for (head, places), keys, q, scores in self.scores():
             out_grad = grads[head].index_select(0, places).flatten(0, 1)
-            shares = scores.sub_(lses[head, places].view(-1, 1)).exp_()
+            shares = scores.sub_(lses[head, places].view(-1, 1)).exp2_()
             accumulate(context.value_grads[keys], shares, out_grad)
             score_grads = linear(out_grad, context.values[keys]).sub_(means[head, places].view(-1, 1)).mul_(shares)
-            accumulate(context.key_grads[keys], score_grads, q)
+            accumulate(context.key_grads[keys], score_grads, q / LOG2_E)
             block_grad = linear(score_grads, context.keys[keys].T)
             q_grads[head].index_copy_(0, places, block_grad.unflatten(0, (len(places), -1)))
         return q_grad.mul_(context.scale).to(grad.dtype)
