@@ -5,9 +5,12 @@ from unittest import mock
 import pytest
 import torch
 from support import specdraft
-from training_support import metrics, weights
 
-from specdraft.training.loop import Trainer
+pytest.importorskip("hydra")  # a bare GPU machine runs the other GPU tests
+
+from training_support import metrics, weights  # noqa: E402
+
+from specdraft.training.loop import Trainer  # noqa: E402
 
 
 @pytest.mark.gpu

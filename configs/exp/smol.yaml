@@ -5,7 +5,7 @@ run:
 target:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 generate:
-  own_prompts: 2400
+  own_prompts: 1800
   max_new_tokens: 128
 draft:
   vocab_size: 8192
