@@ -22,6 +22,7 @@ KINDS = {
     "kda_moe": ("linear_attention", "sparse", 31),
     "dsa_moe": ("deepseek_sparse_attention", "sparse", 11),
 }
+FILLER = {"dsa_dense": ("deepseek_sparse_attention", "dense", 0)}  # small, and not in the real model
 ATTENTION_IN_FP8 = ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj")
 
 
@@ -56,7 +57,8 @@ def glm_config(kinds: list[str], shrink: int) -> AutoConfig:
     text |= dict(qk_nope_head_dim=256, qk_rope_head_dim=0, v_head_dim=256, num_experts_per_tok=8, hc_mult=4)
     text |= dict(index_topk=2048, index_n_heads=32, index_head_dim=128, index_kpool=4, n_group=1, topk_group=1)
     text |= dict(linear_attn_config={"num_heads": 64 // shrink, "head_dim": 128, "gate_lower_bound": -5.0})
-    text |= dict(layer_types=[KINDS[kind][0] for kind in kinds], mlp_layer_types=[KINDS[kind][1] for kind in kinds])
+    layers = [(KINDS | FILLER)[kind] for kind in kinds]
+    text |= dict(layer_types=[layer[0] for layer in layers], mlp_layer_types=[layer[1] for layer in layers])
     text |= dict(num_hidden_layers=len(kinds), vocab_size=1024, pad_token_id=0, eos_token_id=0)
     vision = dict(depth=1, hidden_size=16, intermediate_size=16, num_heads=2, out_hidden_size=16)
     return AutoConfig.for_model("glm5_next", text_config=text, vision_config=vision)
@@ -71,7 +73,7 @@ def write_glm_layers(folder: Path, kinds: list[str], shrink: int) -> None:
     for key, tensor in revert_weight_conversion(model, model.state_dict()).items():
         shape, parts = list(tensor.shape), key.split(".")
         in_layer = ".language_model.layers." in key and len(shape) == 2
-        sparse_attention = in_layer and kinds[int(parts[3])] == "dsa_moe" and parts[-2] in ATTENTION_IN_FP8
+        sparse_attention = in_layer and kinds[int(parts[3])].startswith("dsa") and parts[-2] in ATTENTION_IN_FP8
         if sparse_attention or (in_layer and ".mlp." in key and "_proj" in key):
             shapes[key] = ("F8_E4M3", shape)
             shapes[f"{key}_scale_inv"] = ("F32", [math.ceil(size / BLOCK) for size in shape])

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> dict:
     device, samples, states = default_device(), random_samples([options.tokens], 1024), []
     with tempfile.TemporaryDirectory() as folder:
-        # A target has at least three layers; the other two are the smallest kind.
-        write_glm_layers(Path(folder), ["kda_dense", options.kind, "kda_dense"], options.shrink)
+        # A target has at least three layers, and transformers needs both kinds of attention.
+        write_glm_layers(Path(folder), ["kda_dense", options.kind, "dsa_dense"], options.shrink)
         source = open_target(TargetConfig(folder, "stream", prefetch=False), samples, World(device=device))
         peak = added_memory(lambda: states.extend(next(source.read([[0]]))), device)
     layer = source.runner.loader.bundles[1].size

@@ -1,5 +1,6 @@
 """One training step beside speculators and SpecForge: same tensors, same weights trained, no padding.
 
+It takes about 23 minutes, nearly all of it the peers'. `--cases`, `--rivals` and `--repeats` shorten it.
 Each contender has a process of its own and they take turns. The peers are installed into $SPECDRAFT_PEERS.
 """
 
