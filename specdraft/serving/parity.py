@@ -80,8 +80,9 @@ def compare(
         for name, stage in zip(sides, stages, strict=True):
             require(torch.equal(stage.rows, noisy.rows), f"the {name} was not replayed on the same rows")
             require(stage.logits.isfinite().all(), f"the {name}'s logits are not finite")
-            for part in ("rows", "hidden", "logits") if kept is not None else ():
-                kept.setdefault(f"{name}.depth{stage.depth}.{part}", []).append(getattr(stage, part).cpu())
+            if kept is not None:
+                for part in ("rows", "hidden", "logits"):
+                    kept.setdefault(f"{name}.depth{stage.depth}.{part}", []).append(getattr(stage, part).cpu())
         logits, tally = stages[0].logits.float(), tallies[noisy.depth]
         noise = through_bf16(noisy.logits) - logits
         if isinstance(reference, dict):

@@ -130,9 +130,9 @@ def curves(metrics: Path) -> list[dict[str, Any]]:
         log.warning("The report has no training curves: %s is damaged, or another trainer's.", metrics)
         return []
     charts = []
-    for title, points in zip(CURVES.values(), map(np.array, series), strict=True):
-        if len(points) > 1:
-            points = np.array([part.mean(0) for part in np.array_split(points, min(len(points), CURVE_POINTS))])
+    for title, curve in zip(CURVES.values(), series, strict=True):
+        if len(curve) > 1:
+            points = np.array([part.mean(0) for part in np.array_split(np.array(curve), min(len(curve), CURVE_POINTS))])
             low, high = points.min(0), points.max(0)
             scaled = 100 * (points - low) / np.maximum(high - low, 1e-12)
             line = " ".join(f"{x:.2f},{100 - y:.2f}" for x, y in scaled)
