@@ -4,6 +4,7 @@ A folder gets its name only once it is whole and loses it before it is deleted, 
 """
 
 import hashlib
+import io
 import json
 import logging
 import os
@@ -60,9 +61,16 @@ class MetadataUnpickler(pickle.Unpickler):
 
 
 class SafeReader(dcp.FileSystemReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        # Read here, because torch 2.11 swallows the errors of `read_metadata`.
+        try:
+            self.checked = MetadataUnpickler(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        except pickle.UnpicklingError as error:
+            raise Damaged(f"{folder} cannot be read: {error}") from None
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        with Path(self.path, ".metadata").open("rb") as file:
-            return MetadataUnpickler(file).load()
+        return self.checked
 
 
 def sha256(path: Path) -> str:
