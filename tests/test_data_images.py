@@ -66,7 +66,7 @@ def test_smolvlm_gets_what_its_own_processor_builds(tmp_path, splitting):
     chat = load_chat(load_config([f"target.path={SMOL_VLM}", f"data.image_options={json.dumps(options)}"]))
     red, blue = draw(tmp_path / "a.png", size=(80, 30)), draw(tmp_path / "b.png", "blue", (30, 80))
     messages = alternating(asking(red), "Red.", asking(blue), "Blue.")
-    processor = transformers.Idefics3Processor.from_pretrained(SMOL_VLM)
+    processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM)
     text = processor.apply_chat_template(messages[:3], add_generation_prompt=True)
     served = processor(text=text, images=[Image.open(red), Image.open(blue)], return_tensors="pt", **options)
     prompt, (sample,) = chat.prompt(messages[:3]), chat.samples(Conversation(messages))
