@@ -1,5 +1,6 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Whole files: writes that a kill or a full disk cannot leave half done, and hashes that show damage."""
 
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -20,6 +21,11 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -31,9 +31,12 @@ class Features:
     image_rows: Tensor | None = None  # [N] int64, on the host
     image_embeds: Tensor | None = None  # [N, Ht], what the target's first layer read at those rows
 
+    def total(self) -> Tensor:
+        """NaN or infinite if any state is. It needs no copy of the states, and stays on their device."""
+        return self.aux.sum(dtype=torch.float32) + self.final.sum(dtype=torch.float32)
+
     def is_finite(self) -> bool:
-        # A sum is NaN or infinite if any term is, and needs no copy of the states.
-        return bool((self.aux.sum(dtype=torch.float32) + self.final.sum(dtype=torch.float32)).isfinite())
+        return bool(self.total().isfinite())
 
 
 @dataclass(frozen=True)

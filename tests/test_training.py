@@ -30,6 +30,7 @@ from training_support import (
 from specdraft.cli import load_config
 from specdraft.data.samples import load_samples
 from specdraft.errors import UserError
+from specdraft.files import file_hash
 from specdraft.ranks import World
 from specdraft.target.ends import load_ends
 from specdraft.training import checkpoints as store
@@ -214,7 +215,7 @@ def test_a_checkpoint_runs_no_code_and_names_its_version(again, ends, tmp_path):
     folder = again / "checkpoints/step-000010"
     manifest = store.read_manifest(folder)
     (folder / ".metadata").write_bytes(pickle.dumps(Payload()))
-    manifest["files"][".metadata"] = store.sha256(folder / ".metadata")
+    manifest["files"][".metadata"] = file_hash(folder / ".metadata")
     (folder / "checkpoint.json").write_text(json.dumps(manifest | {"seal": store.seal(manifest)}))
     with pytest.raises(UserError, match="mkdir"):
         store.read_draft(folder, ends)

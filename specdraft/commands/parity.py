@@ -17,7 +17,7 @@ from specdraft.draft.unroll import Unroll
 from specdraft.dumps.format import MANIFEST
 from specdraft.dumps.reader import open_dump
 from specdraft.errors import require
-from specdraft.files import write_json
+from specdraft.files import file_hash, write_json
 from specdraft.ranks import World, join_world
 from specdraft.records import Source, TargetEnds
 from specdraft.serving.export import chosen_draft
@@ -25,7 +25,6 @@ from specdraft.serving.parity import BAND, compare, differences, misplaced, roun
 from specdraft.serving.parity_inputs import Rounds, comparable, open_hashed, read_rounds
 from specdraft.target.ends import load_ends
 from specdraft.target.info import read_info
-from specdraft.training.checkpoints import sha256
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +99,7 @@ def check(config: Config, world: World) -> dict[str, Any]:
         "version": RECEIPT_VERSION,
         "passed": not failures,
         "failures": failures,
-        "hashes": hashes | {"dump": sha256(dump / MANIFEST)},
+        "hashes": hashes | {"dump": file_hash(dump / MANIFEST)},
         "versions": {package: version(package) for package in ("specdraft", "torch", "transformers")},
         "device": world.device.type,
         "steps": config.eval.steps,

@@ -1,7 +1,6 @@
 """Finds what a data path names: files, or a dataset on the Hugging Face hub."""
 
 import glob
-import hashlib
 import logging
 import re
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from typing import Any
 from specdraft.config.data import DataSource
 from specdraft.data.formats import FORMATS, dataset_rows, format_of, read_file
 from specdraft.errors import UserError, require
+from specdraft.files import file_hash
 
 log = logging.getLogger(__name__)
 METADATA = {"dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
@@ -37,8 +37,7 @@ class Table:
     def fingerprint(self) -> list[str]:
         hashes = [] if self.dataset is None else [self.dataset._fingerprint]
         for path in self.files:
-            with path.open("rb") as file:
-                hashes += [str(path.absolute()), hashlib.file_digest(file, "sha256").hexdigest()]
+            hashes += [str(path.absolute()), file_hash(path)]
         return hashes
 
 

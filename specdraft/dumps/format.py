@@ -28,11 +28,6 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def content_key(*tensors: Tensor) -> str:
     return hashlib.sha256(
         b"".join(tensor.flatten().view(torch.uint8).numpy().tobytes() for tensor in tensors)

@@ -13,8 +13,9 @@ from safetensors.numpy import load_file
 from torch import Tensor
 
 from specdraft.config import Config
-from specdraft.dumps.format import INDEX, MANIFEST, UNFINISHED, decode, file_hash, read_manifest
+from specdraft.dumps.format import INDEX, MANIFEST, UNFINISHED, decode, read_manifest
 from specdraft.errors import UserError, require
+from specdraft.files import file_hash
 from specdraft.records import Features, Sample, Samples, TargetInfo
 from specdraft.target.info import same_target
 

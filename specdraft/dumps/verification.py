@@ -10,9 +10,10 @@ from torch import Tensor
 from specdraft.config import Config
 from specdraft.data.samples import load_samples
 from specdraft.dumps.fingerprints import span_errors
-from specdraft.dumps.format import decode, file_hash, teacher_rows
+from specdraft.dumps.format import decode, teacher_rows
 from specdraft.dumps.reader import Dump
 from specdraft.errors import require
+from specdraft.files import file_hash
 from specdraft.ranks import World
 from specdraft.records import Features
 from specdraft.target.live import open_target

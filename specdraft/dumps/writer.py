@@ -29,13 +29,12 @@ from specdraft.dumps.format import (
     VERSION,
     content_key,
     encode,
-    file_hash,
     read_manifest,
     stored_bytes,
 )
 from specdraft.dumps.reader import StoredSamples
 from specdraft.errors import UserError, require
-from specdraft.files import replacing, write_json
+from specdraft.files import file_hash, replacing, write_json
 from specdraft.ranks import World
 from specdraft.records import Features, Sample, Samples, Source, TargetInfo
 from specdraft.target.info import read_info

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from specdraft.draft.network import Draft
 from specdraft.errors import UserError, require
+from specdraft.files import file_hash
 from specdraft.records import Features, TargetEnds, TargetInfo
 from specdraft.serving.export import open_draft
 from specdraft.serving.folder import CONFIG, locate
 from specdraft.serving.parity import Recorded
-from specdraft.training.checkpoints import MANIFEST, find_checkpoint, is_checkpoint, seal, sha256
+from specdraft.training.checkpoints import MANIFEST, find_checkpoint, is_checkpoint, seal
 
 MODEL_FILES = (CONFIG, MANIFEST, "*.safetensors", "*.bin", "*.distcp", ".metadata")
 
@@ -22,7 +23,7 @@ def open_hashed(path: str | Path, info: TargetInfo, ends: TargetEnds) -> tuple[D
     folder = find_checkpoint(path) if is_checkpoint(path) else locate(path)
 
     def digest() -> str:
-        return seal({file.name: sha256(file) for pattern in MODEL_FILES for file in folder.glob(pattern)})
+        return seal({file.name: file_hash(file) for pattern in MODEL_FILES for file in folder.glob(pattern)})
 
     before = digest()
     draft = open_draft(folder, info, ends)
@@ -32,7 +33,7 @@ def open_hashed(path: str | Path, info: TargetInfo, ends: TargetEnds) -> tuple[D
 
 def read_rounds(file: Path, steps: int) -> tuple[dict[int, Rounds], str]:
     """Each sample's recorded rounds, and the file's hash."""
-    rounds, before = defaultdict(list), sha256(file)
+    rounds, before = defaultdict(list), file_hash(file)
     with file.open("rb") as lines:
         for number, line in enumerate(lines, 1):
             if not line.strip():
@@ -46,7 +47,7 @@ def read_rounds(file: Path, steps: int) -> tuple[dict[int, Rounds], str]:
             require(whole, f"{file}:{number}: `sample`, `position` and `tokens` hold whole numbers from 0 up")
             require(0 < len(tokens) <= steps, f"{file}:{number}: {len(tokens)} tokens, but eval.steps is {steps}")
             rounds[sample].append((position, tokens))
-    require(sha256(file) == before, f"{file} changed while it was read")
+    require(file_hash(file) == before, f"{file} changed while it was read")
     return rounds, before
 
 

@@ -25,7 +25,7 @@ from torch import Tensor
 from specdraft.draft.network import Draft
 from specdraft.draft.spec import DraftSpec
 from specdraft.errors import UserError, require
-from specdraft.files import write_json
+from specdraft.files import file_hash, write_json
 from specdraft.ranks import PATIENCE, World
 from specdraft.records import TargetEnds, TargetInfo
 from specdraft.target.info import same_target
@@ -73,11 +73,6 @@ class SafeReader(dcp.FileSystemReader):
         return self.checked
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def seal(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
@@ -112,7 +107,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def verify(folder: Path) -> None:
     for name, expected in read_manifest(folder)["files"].items():
-        if not (folder / name).is_file() or sha256(folder / name) != expected:
+        if not (folder / name).is_file() or file_hash(folder / name) != expected:
             raise Damaged(f"{folder} is damaged: {name} is missing or does not match its hash")
 
 
@@ -216,7 +211,7 @@ class Saver:
             writer = dcp.FileSystemWriter(scratch, per_thread_copy_ahead=0)
             dcp.save(tensors, storage_writer=writer, process_group=self.group, no_dist=alone)
             if self.world.is_main:
-                files = {path.name: sha256(path) for path in sorted(scratch.iterdir())}
+                files = {path.name: file_hash(path) for path in sorted(scratch.iterdir())}
                 all_here = alone or sum(name.endswith(".distcp") for name in files) == self.world.size
                 require(all_here, f"run.dir ({self.run_dir}) must be on a disk that all nodes share")
                 manifest = {"version": VERSION, **manifest, "files": files}

@@ -54,8 +54,8 @@ def read_groups(source: Source, plan: Plan, done: int, world: World, sharing: in
 
     waiting = None
     for indices, documents in zip(groups(), source.read(groups()), strict=True):
-        # Checked while the group before it trains. A sum is not finite if any term is not.
-        checks = [Later(one.aux.sum(dtype=torch.float32) + one.final.sum(dtype=torch.float32)) for one in documents]
+        # Checked while the group before it trains.
+        checks = [Later(one.total()) for one in documents]
         if waiting:
             yield screen(*waiting)
         waiting = indices, documents, checks
