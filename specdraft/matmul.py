@@ -5,13 +5,15 @@ PyTorch also ships, uses all of it, at the same precision.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-SMALLEST_ONEDNN_PRODUCT = 1 << 21  # multiply-adds; below this its set-up costs more than it saves
+SMALLEST_ONEDNN_PRODUCT = 1 << 23  # multiply-adds; below this its set-up costs more than it saves
 LOG2_E = math.log2(math.e)  # on the CPU, exp2 is four times as fast as exp
+ROW_STEP = 16
 SYMMETRIC_ROWS = 192  # of a symmetric product at a time
 
 
@@ -25,6 +27,16 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     if suits_onednn(x, weight) and (weight.is_contiguous() or weight.T.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return torch.nn.functional.linear(x, weight)
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """The parts' rows, followed on the CPU by zeros up to a round count.
+
+    oneDNN generates code for each new shape, which takes as long as a product of a few hundred rows.
+    """
+    spare = -sum(map(len, parts)) % ROW_STEP if parts[0].is_cpu else 0
+    parts = [*parts, parts[0].new_zeros(spare, parts[0].shape[1])] if spare else parts
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def symmetric(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """What the stages hand to each other. Rows are never shifted here: row t belongs to token t."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -64,8 +64,18 @@ class TargetEnds:
     logit_scale: float = 1.0
     softcap: float | None = None
 
+    def only(self, token_ids: Tensor) -> "TargetEnds":
+        """With a head for these tokens alone."""
+        return replace(self, head=self.head[token_ids], bias=None if self.bias is None else self.bias[token_ids])
+
     def logits(self, final: Tensor) -> Tensor:
-        logits = linear(final.to(self.head), self.head)
+        return self.adjust(linear(final.to(self.head), self.head))
+
+    def paired_logits(self, final: Tensor) -> Tensor:
+        """[V]: the logit of token i after row i."""
+        return self.adjust(torch.linalg.vecdot(final.float(), self.head.float()).to(self.head))
+
+    def adjust(self, logits: Tensor) -> Tensor:
         if self.bias is not None:
             logits += self.bias
         if self.logit_scale != 1:

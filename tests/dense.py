@@ -59,7 +59,19 @@ def dense_logits(draft, document, depth):
     return logits
 
 
-def dense_gradients(draft, ends, documents, depth, decay=0.8):
+def plain_losses(p, logits, kind, mean_overlap):
+    log_q = logits.log_softmax(1)
+    overlap = torch.minimum(p, log_q.exp()).sum(1)
+    share = torch.exp(-3 * torch.as_tensor(mean_overlap))
+    divergence = torch.nn.functional.kl_div(log_q, p, reduction="none").sum(1)
+    return {
+        "cross_entropy": -(p * log_q).sum(1),
+        "lk_alpha": -overlap.log(),
+        "lk_lambda": share * divergence + (1 - share) * (1 - overlap),
+    }[kind]
+
+
+def dense_gradients(draft, ends, documents, depth, decay=0.8, kind="cross_entropy", overlaps=(0,) * 64):
     """The summed loss, its gradients by name, and each depth's accuracy."""
     loss, hits, counts = 0, torch.zeros(depth), torch.zeros(depth)
     for document in documents:
@@ -71,7 +83,7 @@ def dense_gradients(draft, ends, documents, depth, decay=0.8):
             )
             p = teacher[rows + 1 + k][:, draft.token_ids].softmax(1)
             reachable = torch.isin(top[rows + 1 + k], draft.token_ids)
-            loss = loss - decay**k * ((p * logits[rows].log_softmax(1)).sum(1) * reachable).sum()
+            loss = loss + decay**k * (plain_losses(p, logits[rows], kind, overlaps[k]) * reachable).sum()
             hits[k] += int((draft.token_ids[logits[rows].argmax(1)] == top[rows + 1 + k]).sum())
             counts[k] += len(rows)
     trained = {name: weight for name, weight in draft.named_parameters() if weight.requires_grad}
@@ -84,8 +96,8 @@ def make_unroll(draft, ends, backend="sdpa", dtype=torch.float32, world=ALONE, u
     return Unroll(draft, ends, config, AttentionConfig(backend, ulysses, ring), world, dtype)
 
 
-def assert_equals_dense(sums, gradients, draft, ends, documents, depth, tolerance=1e-5):
-    loss, expected, accuracy = dense_gradients(draft, ends, documents, depth)
+def assert_equals_dense(sums, gradients, draft, ends, documents, depth, tolerance=1e-5, **loss_keys):
+    loss, expected, accuracy = dense_gradients(draft, ends, documents, depth, **loss_keys)
     assert gradients.keys() == expected.keys()
     assert relative_error(sums.metrics()["loss"] * sums.anchors, loss) < tolerance
     for name, gradient in expected.items():

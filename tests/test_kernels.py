@@ -6,10 +6,13 @@ import sys
 
 import pytest
 import torch
-from dense import assert_equals_dense, make_unroll, random_document, random_draft
+from dense import assert_equals_dense, make_unroll, plain_losses, random_document, random_draft
 from support import relative_error
 
+from specdraft.config.draft import LOSSES
 from specdraft.draft import elementwise
+from specdraft.draft.loss import losses_of
+from specdraft.draft.teacher import Lesson
 
 triton = pytest.importorskip("triton")
 
@@ -22,12 +25,15 @@ def check_loss_kernel(device, dtype, width, tolerance):
     probabilities = (3 * torch.randn(4, width, device=device)).softmax(1)
     tokens = torch.tensor([3, 0, 0, 2, 1, 3], device=device)
     logits[1, probabilities[0].argmax()] = 200  # a hit, and an overflow for a careless softmax
-    plain = logits.float().clone().requires_grad_()
-    expected = torch.nn.functional.cross_entropy(plain, probabilities[tokens], reduction="none")
-    expected.sum().backward()
-    losses, hits, grad = kernels.soft_cross_entropy(logits, probabilities, probabilities.argmax(1), tokens)
-    assert relative_error(losses, expected) < 1e-5 and relative_error(grad, plain.grad) < tolerance
-    assert hits[1] and torch.equal(hits, plain.argmax(1) == probabilities.argmax(1)[tokens])
+    lesson, means = Lesson(probabilities, probabilities.argmax(1), None, None), torch.rand(6, device=device)
+    for kind in LOSSES:
+        plain, shares = logits.float().clone().requires_grad_(), torch.exp(-3 * means)
+        expected = plain_losses(probabilities[tokens], plain, kind, means)
+        expected.sum().backward()
+        scores, grad = kernels.score_logits(logits.clone(), lesson, tokens, kind, shares)
+        assert relative_error(losses_of(scores, lesson, tokens, kind, shares), expected) < 1e-5
+        assert relative_error(grad, plain.grad) < tolerance
+        assert scores.hits[1] and torch.equal(scores.hits, plain.argmax(1) == lesson.top[tokens])
 
 
 def test_the_loss_kernel_in_the_interpreter():
@@ -35,17 +41,19 @@ def test_the_loss_kernel_in_the_interpreter():
     assert result.returncode == 0, result.stderr.decode()
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_the_loss_kernel_compiles_for_sm_90(dtype, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("dtype", "kind"), [("fp32", LOSSES[0]), *(("bf16", kind) for kind in LOSSES)])
+def test_the_loss_kernel_compiles_for_sm_90(dtype, kind, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
     from specdraft.draft import kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    signature = dict(logits=f"*{dtype}", probabilities="*fp32", top="*i64", tokens="*i64", losses="*fp32", hits="*fp32")
-    constants = {"WIDTH": 32000, "BLOCK": kernels.BLOCK}
-    source = ASTSource(kernels.soft_cross_entropy_kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
+    signature = dict(
+        logits=f"*{dtype}", probabilities="*fp32", top="*i64", tokens="*i64", shares="*fp32", scores="*fp32"
+    )
+    constants = {"LOSS": kind, "LEAST": 1e-30, "WIDTH": 32000, "BLOCK": kernels.BLOCK}
+    source = ASTSource(kernels.score_kernel, signature | dict.fromkeys(constants, "constexpr"), constants)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8})
     assert "sm_90" in compiled.asm["ptx"] and compiled.asm["cubin"]
 

@@ -33,12 +33,12 @@ def test_fifty_bf16_steps_move_every_trained_tensor(tiny_target, chats, tmp_path
     keys = dict(target__path=tiny_target, data__path=chats, data__limit=5, run__dir=tmp_path, target__dtype="bfloat16")
     # A step this small is lost on a bf16 weight near 1.
     keys |= dict(draft__depth=2, draft__fc_norm=True, train__optimizer=optimizer, train__lr=1e-4, train__weight_decay=0)
-    with mock.patch.object(unroll, "compute_dtype", return_value=torch.bfloat16) as asked:
+    with mock.patch.object(unroll, "Weights", wraps=unroll.Weights) as made:
         specdraft("train", **keys, train__max_steps=1)
         first = {name: value.clone() for name, value in weights(tmp_path).items()}
         specdraft("train", **keys, train__max_steps=50)
     still = {name for name, value in weights(tmp_path).items() if torch.equal(value, first[name])}
-    assert asked.called and still <= {"lm_head.weight", "d2t", "t2d"}
+    assert made.call_args.args[1] == torch.bfloat16 and still <= {"lm_head.weight", "d2t", "t2d"}
 
 
 def test_a_tied_target_trains_alike_from_one_file_and_from_shards(chats, tmp_path):

@@ -128,6 +128,13 @@ def test_a_signal_saves_and_the_same_command_goes_on(train, unbroken, tmp_path, 
     assert weight_bytes(tmp_path) == weight_bytes(unbroken) and curve(tmp_path) == curve(unbroken)
 
 
+def test_lk_lambda_resumes_with_its_means(train, unbroken, tmp_path):
+    whole, cut = train(tmp_path / "whole", draft__loss="lk_lambda"), tmp_path / "cut"
+    with before_step(3, lambda: os.kill(os.getpid(), signal.SIGTERM)), pytest.raises(SystemExit, match="143"):
+        train(cut, draft__loss="lk_lambda")
+    assert weight_bytes(train(cut, draft__loss="lk_lambda")) == weight_bytes(whole) != weight_bytes(unbroken)
+
+
 def test_a_signal_saves_while_a_streamed_target_keeps_the_loop_waiting(train, tmp_path):
     with killed_while_waiting(tmp_path / "cut", 4), pytest.raises(SystemExit, match="killed"):
         train(tmp_path / "cut", target__mode="stream")

@@ -9,7 +9,7 @@ import torch
 from dense import assert_equals_dense, dense_logits, make_unroll, random_document, random_draft, random_mask
 from support import relative_error
 
-from specdraft.draft import loss
+from specdraft.draft import loss, teacher
 from specdraft.draft.attention.flash import TorchKernels, kernels_for
 from specdraft.draft.layout import thin
 
@@ -25,7 +25,7 @@ OPTIONS = [
 @pytest.mark.parametrize("backend", ["sdpa", "flash"])
 @pytest.mark.parametrize("seed", range(15))
 def test_any_tiles_packing_and_masks_equal_the_dense_unroll(seed, backend, monkeypatch):
-    monkeypatch.setitem(loss.TEACHER_CHUNK, "cpu", 16)
+    monkeypatch.setitem(teacher.CHUNK, "cpu", 16)
     monkeypatch.setitem(loss.HEAD_CHUNK, "cpu", 1000)
     rng = random.Random(seed)
     draft, ends = random_draft(seed, **OPTIONS[seed % len(OPTIONS)])
@@ -39,10 +39,43 @@ def test_any_tiles_packing_and_masks_equal_the_dense_unroll(seed, backend, monke
 
 
 def test_sizes_that_reach_onednn_and_several_context_chunks():
-    draft, ends = random_draft(hidden_size=128, target_hidden_size=128, intermediate_size=256, head_dim=32)
+    draft, ends = random_draft(hidden_size=256, target_hidden_size=256, intermediate_size=384, head_dim=32)
     documents = [random_document(draft.spec, [0] * 700 + [1] * 301), random_document(draft.spec, random_mask(99))]
     unroll = make_unroll(draft, ends, depth=2, tile_rows=200)
     assert_equals_dense(*unroll.gradients(documents, []), draft, ends, documents, 2)
+
+
+@pytest.mark.parametrize("kind", ["lk_alpha", "lk_lambda"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_lk_losses_equal_their_formulas_under_autograd(kind, seed, monkeypatch):
+    monkeypatch.setitem(loss.HEAD_CHUNK, "cpu", 1000)
+    draft, ends = random_draft(seed)
+    document = random_document(draft.spec, [0] * 3 + [1] * 40)
+    unroll = make_unroll(draft, ends, depth=3, loss=kind, tile_rows=[2, 7, None][seed])
+    unroll.remember(unroll.gradients([document], [])[0])
+    unroll.remember(unroll.gradients([], [])[0])  # a step with no rows leaves the means alone
+
+    logits, means = document.final @ ends.head.T, []
+    for k, drafted in enumerate(dense_logits(draft, document, 3)):
+        p, q = logits[3 + k : -1, draft.token_ids].softmax(1), drafted[2 : -2 - k].detach().softmax(1)
+        means.append(torch.minimum(p, q).sum(1)[torch.isin(logits[3 + k : -1].argmax(1), draft.token_ids)].mean())
+    assert_equals_dense(*unroll.gradients([document], []), draft, ends, [document], 3, kind=kind, overlaps=means)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_teacher_equals_the_whole_head_on_the_tokens_that_it_searches(exact, seed, monkeypatch):
+    monkeypatch.setitem(teacher.CHUNK, "cpu", 7)
+    draft, ends = random_draft(seed, draft_vocab_size=[20, 35, 49, 50][seed])
+    ends = replace(ends, bias=torch.randn(50), logit_scale=0.7, softcap=5.0) if seed % 2 else ends
+    final = torch.randn(300, 32)
+    logits = ends.logits(final)
+    labels = torch.where(torch.rand(300) < 0.5, logits.argmax(1), torch.randint(50, (300,)))
+    searched = torch.isin(torch.arange(50), draft.token_ids) | (torch.arange(50) == labels[:, None]) | exact
+    top = logits.masked_fill(~searched, -torch.inf).argmax(1)
+    lesson = teacher.Teacher(ends, draft.token_ids, exact)(final, labels)
+    assert relative_error(lesson.probabilities, logits[:, draft.token_ids].softmax(1)) < 1e-5
+    assert lesson.reachable.equal(torch.isin(top, draft.token_ids)) and lesson.agrees.equal(top == labels)
 
 
 def test_bfloat16_stays_close_and_accumulates_in_fp32():
@@ -70,6 +103,7 @@ def test_final_states_are_read_only_before_supervised_tokens():
 def test_thinning_is_unbiased_and_ignores_tiles_and_packing():
     draft, ends = random_draft()
     first, second = (random_document(draft.spec, [0] * 4 + [1] * 26) for _ in range(2))
+    first.input_ids[1:] = (first.final @ ends.head.T).argmax(1)[:-1]
     thinned = make_unroll(draft, ends, thinning=True)
     _, together = thinned.gradients([first, second], [5, 6])
     _, reordered = make_unroll(draft, ends, thinning=True, tile_rows=3).gradients([second, first], [6, 5])
@@ -88,7 +122,7 @@ def test_thinned_chains_survive_each_depth_with_the_decay():
 
 
 def test_agreement_counts_where_the_data_is_the_targets_top_token(monkeypatch):
-    monkeypatch.setitem(loss.TEACHER_CHUNK, "cpu", 16)
+    monkeypatch.setitem(teacher.CHUNK, "cpu", 16)
     draft, ends = random_draft()
     document = random_document(draft.spec, [0] + [1] * 41)
     document.input_ids[1:] = (document.final @ ends.head.T).argmax(1)[:-1]

@@ -29,10 +29,11 @@ def test_each_back_end_equals_the_dense_unroll(backend, dtype, tolerance):
     assert_equals_dense(*unroll.gradients(documents, []), draft, ends, documents, 4, tolerance)
 
 
+@pytest.mark.parametrize("kind", ["cross_entropy", "lk_lambda"])
 @pytest.mark.parametrize("backend", ["sdpa", "flex", "flash"])
-def test_a_warm_step_neither_waits_for_the_device_nor_compiles(backend):
+def test_a_warm_step_neither_waits_for_the_device_nor_compiles(backend, kind):
     draft, ends = random_draft(device="cuda", **SIZES)
-    unroll = make_unroll(draft, ends, backend, torch.bfloat16, thinning=True)
+    unroll = make_unroll(draft, ends, backend, torch.bfloat16, thinning=True, loss=kind)
     for lengths in ([400, 300], [900], [200, 650, 80]):
         unroll.gradients(step(draft, lengths), range(len(lengths)))
     torch.cuda.set_sync_debug_mode("error")

@@ -75,7 +75,7 @@ class Workload:
         anchors, rows = np.count_nonzero(depths), int(depths.sum())
         q, kv = spec.num_heads * spec.head_dim, 2 * spec.num_kv_heads * spec.head_dim
         context = self.tokens * width * (2 * 3 * width + 3 * kv + 2 * kv)  # fc and the embedding need no input gradient
-        per_token = anchors * width * (2 * q + spec.vocab_size)
+        per_token = anchors * width * (2 * q + (spec.draft_vocab_size if self.thinning else spec.vocab_size))
         layer = 3 * width * (rows * (2 * q + 3 * spec.intermediate_size) + (rows - anchors) * kv)
         head = 2 * rows * width * spec.draft_vocab_size
         attention = 6 * q * float(depths @ np.arange(1, self.tokens + 1))

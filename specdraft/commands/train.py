@@ -74,7 +74,7 @@ def set_up(config: Config, world: World, folder: RunFolder, info: TargetInfo) ->
     spec = draft.spec if draft else derive_spec(info, config.draft, info.vocab_size)
     folder.check({"target.aux_layers": list(spec.aux_layers)})
     require_servable(spec, info, config.draft.engine)
-    require_trainable(config.attention, spec, world)
+    require_trainable(config.attention, spec, ends, world)
     plans = []
 
     def epochs(samples: Samples) -> int:

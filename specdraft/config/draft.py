@@ -2,6 +2,8 @@ from dataclasses import dataclass
 
 from specdraft.errors import require, require_choice, require_positive
 
+LOSSES = ("cross_entropy", "lk_alpha", "lk_lambda")
+
 
 @dataclass
 class DraftConfig:
@@ -10,6 +12,7 @@ class DraftConfig:
     depth: int = 7
     thinning: bool = True  # end chains at random in place of weighting their depths
     decay: float = 0.8  # depth k counts decay^k
+    loss: str = "cross_entropy"
     train_head: bool = False
     tile_rows: int | None = None  # anchors unrolled at a time
     engine: str = "vllm"  # whose view of image rows to train on
@@ -28,6 +31,7 @@ class DraftConfig:
         require_positive("draft", self, "intermediate_size", "num_heads", "num_kv_heads", "head_dim")
         require(self.depth <= 64, f"draft.depth is at most 64, not {self.depth}")
         require(0 < self.decay <= 1, f"draft.decay must lie in (0, 1], not {self.decay}")
+        require_choice("draft.loss", self.loss, *LOSSES)
         require_choice("draft.engine", self.engine, "vllm", "sglang")
         require(not (self.fc_norm and self.norm_before_fc), "choose one of draft.fc_norm and draft.norm_before_fc")
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-FIELDS = ("objective", "cross_entropy", "taught", "rows", "hits", "agreed")
+FIELDS = ("objective", "cross_entropy", "overlap", "taught", "rows", "hits", "agreed")
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,18 @@ class Sums:
     def anchors(self) -> Tensor:
         return self.table[FIELDS.index("rows"), 0]
 
+    @property
+    def overlaps(self) -> Tensor:
+        """[depth], the mean of each depth, where the loss is one of the LK losses."""
+        return self.table[FIELDS.index("overlap")] / self.table[FIELDS.index("taught")].clamp(min=1)
+
     def add(self, live: list[int], **per_row: Tensor) -> None:
         """Each field has one value a row: `live[0]` rows of depth 0, then those of depth 1, and so on."""
         rows = torch.stack([per_row[name].float() for name in FIELDS])
         self.table[:, : len(live)] += torch.stack([part.sum(1) for part in rows.split(live, dim=1)], dim=1)
 
     def metrics(self) -> dict[str, Any]:
-        objective, cross_entropy, taught, rows, hits, agreed = self.table.cpu()
+        objective, cross_entropy, _, taught, rows, hits, agreed = self.table.cpu()
         anchors = rows[0].clamp(min=1)
         return {
             "loss": float(objective.sum() / anchors),

@@ -6,6 +6,7 @@ no more than the context pass, and a tile of anchors can run through all depths 
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,10 +20,11 @@ from specdraft.draft.batch import Batch
 from specdraft.draft.chains import Chains
 from specdraft.draft.context import Context
 from specdraft.draft.layout import reply_ahead, supervised_depths, thin
-from specdraft.draft.loss import Teacher, head_loss
+from specdraft.draft.loss import head_loss
 from specdraft.draft.network import Draft
 from specdraft.draft.spec import DraftSpec
 from specdraft.draft.sums import Sums
+from specdraft.draft.teacher import Teacher
 from specdraft.draft.weights import Weights
 from specdraft.errors import require
 from specdraft.ranks import World
@@ -44,14 +46,14 @@ class Stage:
     logits: Tensor  # [n, Vd]
 
 
-def compute_dtype(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if device.type == "cuda" else torch.float32
+def compute_dtype(ends: TargetEnds) -> torch.dtype:
+    return torch.bfloat16 if ends.head.is_cuda else ends.head.dtype
 
 
-def require_trainable(attention: AttentionConfig, spec: DraftSpec, world: World) -> None:
+def require_trainable(attention: AttentionConfig, spec: DraftSpec, ends: TargetEnds, world: World) -> None:
     """The refusals that would otherwise come after the target has generated or dumped for hours."""
     check_mesh(attention, spec, world)
-    choose_backend(attention.backend, spec, world.device, compute_dtype(world.device))
+    choose_backend(attention.backend, spec, world.device, compute_dtype(ends))
     require(attention.backend != "flex" or world.device.type == "cuda", FLEX_NEEDS_CUDA)
 
 
@@ -65,16 +67,25 @@ class Unroll:
         world: World = ALONE,
         dtype: torch.dtype | None = None,
     ) -> None:
-        self.draft, self.config, self.device = draft, config, draft.embedding.device
-        self.dtype = dtype or compute_dtype(self.device)
+        self.draft, self.ends, self.config, self.device = draft, ends, config, draft.embedding.device
+        self.dtype = dtype or compute_dtype(ends)
         check_mesh(attention, draft.spec, world)
         self.mesh = build_mesh(attention, world)
         self.attention, kernels = choose_backend(attention.backend, draft.spec, self.device, self.dtype)
         self.backend = (
             f"usp {attention.ulysses}x{attention.ring} on {kernels}" if attention.backend == "usp" else kernels
         )
-        self.teacher = Teacher(ends, draft.token_ids)
         self.tile_rows = config.tile_rows or self.fitting_tile_rows()
+        # lk_lambda's means are those of the step before, so that they depend on neither tiles nor ranks.
+        self.overlaps = torch.zeros(config.depth, device=self.device)
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        return Teacher(self.ends, self.draft.token_ids, exact=not self.config.thinning)
+
+    def remember(self, sums: Sums) -> None:
+        """Takes the sums of all ranks."""
+        self.overlaps.copy_(sums.overlaps.where(sums.overlaps > 0, self.overlaps))  # NaN is not above 0
 
     def fitting_tile_rows(self) -> int:
         spec, config = self.draft.spec, self.config
@@ -134,14 +145,19 @@ class Unroll:
         if not self.config.thinning:
             for depth, part in enumerate(weights.split(live)):
                 part *= self.config.decay**depth
-        losses, hits, grad = head_loss(chains.weights.head, torch.cat(chains.head_inputs), lesson, tokens, weights)
+        overlaps = torch.cat([mean.expand(rows) for mean, rows in zip(self.overlaps, live, strict=False)])
+        inputs = torch.cat(chains.head_inputs)
+        losses, scores, grad = head_loss(
+            chains.weights.head, inputs, lesson, tokens, weights, self.config.loss, overlaps
+        )
         sums.add(
             live,
             objective=losses * weights,
-            cross_entropy=losses * taught,
+            cross_entropy=scores.cross_entropy * taught,
+            overlap=scores.overlap * taught,
             taught=taught,
             rows=torch.ones_like(taught),
-            hits=hits & taught,
+            hits=scores.hits & taught,
             agreed=lesson.agrees[tokens],
         )
         return list(grad.split(live))

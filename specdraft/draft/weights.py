@@ -8,7 +8,7 @@ from torch import Tensor
 from specdraft.draft import elementwise
 from specdraft.draft.exchange import join
 from specdraft.draft.network import Draft
-from specdraft.matmul import accumulate, linear
+from specdraft.matmul import accumulate, linear, stacked
 
 
 class Matrix:
@@ -26,7 +26,7 @@ class Matrix:
         return Matrix(self.value[-count:], None if self.grad is None else self.grad[-count:])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.value)
+        return linear(stacked([x]), self.value)[: len(x)]
 
     def note(self, grad: Tensor, x: Tensor) -> None:
         """Keep a term of the weight gradient: one product over many rows is faster than one a depth."""
@@ -36,11 +36,11 @@ class Matrix:
 
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         self.note(grad, x)
-        return linear(grad, self.value.T)
+        return linear(stacked([grad]), self.value.T)[: len(grad)]
 
     def settle(self) -> None:
         if self.grad is not None and self.inputs:
-            self.output_grads, self.inputs = [join(self.output_grads)], [join(self.inputs)]
+            self.output_grads, self.inputs = [stacked(self.output_grads)], [stacked(self.inputs)]
             accumulate(self.grad, self.output_grads.pop(), self.inputs.pop())
 
 

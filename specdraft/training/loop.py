@@ -102,13 +102,19 @@ class Trainer:
                 draft.fc.weight.detach().mul_(aux_scale)
 
         self.layout = (Sharded if train.state == "sharded" and world.size > 1 else Replicated)(draft, world)
-        self.optimizer = Optimizer(self.layout, train, aux_scale)
+        self.optimizer = Optimizer(self.layout, train, aux_scale, self.unroll.dtype)
         if resumed:
-            load_tensors(resumed, self.optimizer.tensors())
+            load_tensors(resumed, self.state())
         self.saver = Saver(Path(config.run.dir), train.keep, world, resumed)
         self.unread: deque[Unread] = deque()
         self.tracker: Tracker | None = None
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """The tensors that a run needs beside the draft."""
+        return self.optimizer.tensors() | (
+            {"overlaps": self.unroll.overlaps} if self.config.draft.loss == "lk_lambda" else {}
+        )
 
     def rate_at(self, step: int, total_steps: int) -> float:
         return self.rate * schedule(self.config.train, step, total_steps)
@@ -169,6 +175,7 @@ class Trainer:
         """Queue one optimizer step. Returns its line of metrics, which `report` completes."""
         seeds = [self.plan.thinning_seed(epoch, index) for index in group.documents]
         sums, gradients = self.layout.reduce(lambda: self.unroll.gradients(list(group.documents.values()), seeds))
+        self.unroll.remember(sums)
         rate = self.rate_at(self.progress.step, self.plan.total_steps)
         norm = self.optimizer.step(gradients, sums, rate)
         line = {"step": self.progress.step, "epoch": epoch, "lr": rate}
@@ -227,5 +234,5 @@ class Trainer:
             self.tracker.sync()
         target = {"path": self.info.path, "identity": self.info.identity}
         manifest = {"target": target, "spec": asdict(self.draft.spec), "progress": asdict(self.progress)}
-        self.saver.save(self.progress.step, draft_tensors(self.draft) | self.optimizer.tensors(), manifest, alone)
+        self.saver.save(self.progress.step, draft_tensors(self.draft) | self.state(), manifest, alone)
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()

@@ -40,7 +40,9 @@ class Optimizer:
     That equals training on scaled aux states, while the draft always holds the weights that engines serve.
     """
 
-    def __init__(self, layout: Replicated, config: TrainConfig, aux_scale: Tensor) -> None:
+    def __init__(
+        self, layout: Replicated, config: TrainConfig, aux_scale: Tensor, dtype: torch.dtype = torch.float32
+    ) -> None:
         self.layout, self.config, self.world, self.aux_scale = layout, config, layout.world, aux_scale
         trained = {name: weight for name, weight in layout.draft.named_parameters() if weight.requires_grad}
         self.fc = trained[FC]
@@ -56,7 +58,7 @@ class Optimizer:
 
         sides = [sorted(self.weights[name].shape) for name in self.muon]
         self.owners = deal([short * short * (2 * long + short) for short, long in sides], self.world.size)
-        self.dtype = torch.bfloat16 if self.fc.is_cuda else torch.float32  # of Muon's updates
+        self.dtype = dtype  # of Muon's updates
 
     def tensors(self) -> dict[str, Tensor]:
         """The state itself, to save or to load into."""
