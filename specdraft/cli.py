@@ -1,6 +1,7 @@
 """The command line: Hydra in, a typed config out. Nothing heavy is imported until the config is known to be good."""
 
 import difflib
+import gc
 import importlib
 import logging
 import os
@@ -10,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NoReturn, cast
 
 from hydra import compose, initialize_config_dir
@@ -142,6 +144,17 @@ def fail(message: str) -> NoReturn:
     sys.exit(message)
 
 
+def import_command(command: str) -> ModuleType:
+    """What torch and transformers import lives to the end, and collecting it would cost a quarter of the start-up."""
+    name = f"specdraft.commands.{command}"
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module(name)
+        gc.freeze()
+        gc.enable()
+    return importlib.import_module(name)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if not arguments or {"-h", "--help"} & set(arguments):
@@ -154,7 +167,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         command = arguments[0]
         require(command in COMMANDS, f"unknown command {command!r}; choose from {', '.join(COMMANDS)}")
         config = load_config(arguments[1:])
-        importlib.import_module(f"specdraft.commands.{command}").run(config)
+        import_command(command).run(config)
     except (UserError, OSError) as error:
         fail(f"error: {error}")
     except KeyboardInterrupt:
