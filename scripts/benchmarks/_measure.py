@@ -1,10 +1,12 @@
 """Time, memory and the machine's matrix rate."""
 
 import ctypes
+import multiprocessing
 import platform
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -21,6 +23,10 @@ def hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return f"{name[1] if name else platform.machine()}, {torch.get_num_threads()} thread(s)"
+
+
+def own_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -1,4 +1,4 @@
-"""One training step of each peer, on our weights and tensors: the teacher, forward and backward, with no optimizer."""
+"""The peers' own models and losses, on our tensors."""
 
 import os
 import subprocess
@@ -14,6 +14,7 @@ from transformers import LlamaConfig
 from benchmarks._workloads import DECAY
 from specdraft.draft.network import Draft
 from specdraft.records import Features, TargetEnds
+from specdraft.serving.folder_config import OPTIONS
 
 PACKAGES = ["speculators==0.9.0", "specforge==0.2.0"]
 # What speculators needs to be imported. Everything else of both comes from this project's environment.
@@ -23,6 +24,7 @@ UNUSED_IMPORTS = ["yunchang", "yunchang.globals", "yunchang.comm", "hs_connector
 REPLACED = [
     f"imports that a training step does not use have stand-ins: {', '.join(UNUSED_IMPORTS)}",
     "on the CPU, SpecForge's Triton loss is its own reference formula under torch.compile",
+    "speculators is given final states that are normed already, so its copy of the target's norm is left out",
     "on the CPU, both use sdpa, since flex has no backward there, and speculators uses its eager loss",
 ]
 Step = Callable[[], object]
@@ -58,19 +60,78 @@ def llama_config(draft: Draft, **more: object) -> LlamaConfig:
     )
 
 
-def load(model: torch.nn.Module, draft: Draft, ends: TargetEnds, layer: str, **more: torch.Tensor) -> None:
+def frozen_weights(draft: Draft, ends: TargetEnds) -> dict[str, torch.Tensor]:
     ids = draft.token_ids.cpu()
     t2d = torch.isin(torch.arange(draft.spec.vocab_size), ids)
-    weights = {name.replace("midlayer", layer): weight for name, weight in draft.state_dict().items()}
-    weights |= {"embed_tokens.weight": ends.embedding, "t2d": t2d, "d2t": ids - torch.arange(len(ids))}
-    model.load_state_dict(weights | {name.replace("__", "."): weight for name, weight in more.items()})
-    model.to(ends.head.device, ends.head.dtype)
-    model.embed_tokens.requires_grad_(False)
-    model.lm_head.requires_grad_(False)
+    return {"embed_tokens.weight": ends.embedding, "t2d": t2d, "d2t": ids - torch.arange(len(ids))}
 
 
 def shifted(x: torch.Tensor, device: torch.device, by: int = 1) -> torch.Tensor:
     return torch.cat([x[by:], torch.zeros_like(x[:by])])[None].to(device)
+
+
+class SpecForge:
+    """Its model as it initialises it, in the dtype of the target's head."""
+
+    layer = "midlayer"
+
+    def __init__(self, draft: Draft, ends: TargetEnds, depth: int, compact: bool = False) -> None:
+        make_importable()
+        from specforge.algorithms.eagle3.model import OnlineEagle3Model
+        from specforge.core import loss
+        from specforge.modeling.draft import LlamaForCausalLMEagle3
+
+        self.head, self.compact = ends.head, compact
+        backend = "flex_attention" if ends.head.is_cuda else "sdpa"
+        if ends.head.is_cpu:
+            loss.LogSoftmaxLoss.apply = loss._compute_loss
+        config = llama_config(draft, draft_vocab_size=draft.spec.draft_vocab_size)
+        self.network = LlamaForCausalLMEagle3(config, attention_backend=backend)
+        self.network.load_state_dict(frozen_weights(draft, ends), strict=False)
+        self.network.to(ends.head.device, ends.head.dtype).embed_tokens.requires_grad_(False)
+        self.model = OnlineEagle3Model(self.network, depth, backend)
+
+    def loss(self, document: Features) -> torch.Tensor:
+        device = self.head.device
+        ids, final = shifted(document.input_ids, device), shifted(document.final, device).to(self.head)
+        mask = shifted(document.loss_mask, device, by=2)[..., None].int()
+        teacher = {"target_hidden_for_compact": final, "target_head_weight": self.head} if self.compact else {}
+        logits = None if self.compact else final @ self.head.T
+        losses = self.model(ids, torch.ones_like(ids), logits, mask, document.aux[None].to(self.head), **teacher)[0]
+        return sum(DECAY**k * value for k, value in enumerate(losses))
+
+
+class Speculators:
+    """Its model as it initialises it, in fp32, with the norms of `draft`."""
+
+    layer = "layers.0"
+
+    def __init__(self, draft: Draft, ends: TargetEnds, depth: int, decay: float = DECAY) -> None:
+        make_importable()
+        from speculators.losses import resolve_loss_config
+        from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
+
+        self.device, layer = ends.head.device, llama_config(draft)
+        layer._attn_implementation = "simple_flex_attention" if ends.head.is_cuda else "sdpa"
+        norms = {option: getattr(draft.spec, option) for option in OPTIONS}
+        size, head = draft.spec.draft_vocab_size, ends.head[draft.token_ids]
+        self.network = Eagle3DraftModel(
+            Eagle3SpeculatorConfig(transformer_layer_config=layer, draft_vocab_size=size, **norms)
+        )
+        heads = {"lm_head.weight": head, "verifier_lm_head.weight": head}
+        self.network.load_state_dict(frozen_weights(draft, ends) | heads, strict=False)
+        self.network.verifier_norm = torch.nn.Identity()  # our final states are normed already
+        self.network.to(self.device).lm_head.requires_grad_(False)
+        loss = resolve_loss_config("kl_div", "fused" if ends.head.is_cuda else "eager")
+        self.settings = {"ttt_steps": depth, "ttt_step_loss_decay": decay, "loss_config": loss}
+
+    def loss(self, document: Features) -> torch.Tensor:
+        ids = shifted(document.input_ids, self.device)
+        inputs = {
+            "loss_mask": shifted(document.loss_mask, self.device, by=2),
+            "verifier_last_hidden_states": shifted(document.final, self.device),
+        }
+        return self.network(document.aux[None], ids, torch.zeros_like(ids), **inputs, **self.settings)[1]
 
 
 def backward_of(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
@@ -83,54 +144,16 @@ def backward_of(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Ste
     return step
 
 
-def specforge(draft: Draft, ends: TargetEnds, document: Features, depth: int, compact: bool = False) -> Step:
-    make_importable()
-    from specforge.algorithms.eagle3.model import OnlineEagle3Model
-    from specforge.core import loss
-    from specforge.modeling.draft import LlamaForCausalLMEagle3
-
-    device = ends.head.device
-    backend = "flex_attention" if device.type == "cuda" else "sdpa"
-    if device.type == "cpu":
-        loss.LogSoftmaxLoss.apply = loss._compute_loss
-    config = llama_config(draft, draft_vocab_size=draft.spec.draft_vocab_size)
-    network = LlamaForCausalLMEagle3(config, attention_backend=backend)
-    load(network, draft, ends, "midlayer")
-    model = OnlineEagle3Model(network, depth, backend)
-    ids, final = shifted(document.input_ids, device), shifted(document.final, device)
-    mask = shifted(document.loss_mask, device, by=2)[..., None].int()
-
-    def total() -> torch.Tensor:
-        teacher = {"target_hidden_for_compact": final, "target_head_weight": ends.head} if compact else {}
-        logits = None if compact else final @ ends.head.T
-        losses = model(ids, torch.ones_like(ids), logits, mask, document.aux[None], **teacher)[0]
-        return sum(DECAY**k * value for k, value in enumerate(losses))
-
-    return backward_of(model, total)
-
-
-def speculators(draft: Draft, ends: TargetEnds, document: Features, depth: int) -> Step:
-    make_importable()
-    from speculators.losses import resolve_loss_config
-    from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
-
-    device, layer = ends.head.device, llama_config(draft)
-    layer._attn_implementation = "simple_flex_attention" if device.type == "cuda" else "sdpa"
-    plain = dict(norm_before_residual=False, norm_before_fc=False, fc_norm=False, norm_output=False)
-    model = Eagle3DraftModel(
-        Eagle3SpeculatorConfig(transformer_layer_config=layer, draft_vocab_size=draft.spec.draft_vocab_size, **plain)
-    )
-    teacher = dict(verifier_lm_head__weight=ends.head[draft.token_ids], verifier_norm__weight=ends.norm)
-    load(model, draft, ends, "layers.0", **teacher)
-    ids = shifted(document.input_ids, device)
-    inputs = dict(
-        loss_mask=shifted(document.loss_mask, device, by=2),
-        verifier_last_hidden_states=shifted(document.final, device),
-        ttt_steps=depth,
-        ttt_step_loss_decay=DECAY,
-        loss_config=resolve_loss_config("kl_div", "fused" if device.type == "cuda" else "eager"),
-    )
-    return backward_of(model, lambda: model(document.aux[None], ids, torch.zeros_like(ids), **inputs)[1])
+def step_of(
+    kind: Callable[..., SpecForge | Speculators], draft: Draft, ends: TargetEnds, document: Features, depth: int
+) -> Step:
+    """The teacher, forward and backward, on our weights and with the head frozen."""
+    peer = kind(draft, ends, depth)
+    theirs = peer.network.to(ends.head.dtype).state_dict()
+    for name, weight in draft.state_dict().items():
+        theirs[name.replace("midlayer", peer.layer)].copy_(weight)
+    peer.network.lm_head.requires_grad_(False)
+    return backward_of(peer.network, lambda: peer.loss(document))
 
 
 def dense_flex(draft: Draft, ends: TargetEnds, document: Features, depth: int) -> Step:

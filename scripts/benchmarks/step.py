@@ -5,10 +5,8 @@ Each contender has a process of its own and they take turns. The peers are insta
 """
 
 import argparse
-import multiprocessing
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,7 +14,7 @@ from typing import Any
 import torch
 
 from benchmarks import _peers
-from benchmarks._measure import added_memory, default_device, hardware, matrix_rate, seconds
+from benchmarks._measure import added_memory, default_device, hardware, matrix_rate, own_process, seconds
 from benchmarks._workloads import GLM_53_FLASH, LLAMA_8B, QUARTER_LLAMA_8B, SMOL, THINNING_SEED, Workload
 from specdraft import matmul
 
@@ -30,9 +28,9 @@ CASES = {
     "glm_53_flash_default": (Workload(GLM_53_FLASH, 4096, 2662, thinning=True), 2),
 }
 PEERS: dict[str, Callable[..., _peers.Step]] = {
-    "speculators": _peers.speculators,
-    "specforge": _peers.specforge,
-    "specforge_compact_teacher": partial(_peers.specforge, compact=True),
+    "speculators": partial(_peers.step_of, _peers.Speculators),
+    "specforge": partial(_peers.step_of, _peers.SpecForge),
+    "specforge_compact_teacher": partial(_peers.step_of, partial(_peers.SpecForge, compact=True)),
 }
 RIVALS = PEERS | {"dense_flex": _peers.dense_flex}
 step: _peers.Step  # of the contender that this process runs
@@ -87,10 +85,6 @@ def gradient_error(workload: Workload) -> float:
     if not error < (0.05 if ends.head.is_cuda else 1e-5):
         raise SystemExit(f"the gradients differ from the dense unroll's by {error:.1e}")
     return error
-
-
-def own_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def race(workload: Workload, contenders: list[str], options: argparse.Namespace) -> dict[str, dict[str, float]]:

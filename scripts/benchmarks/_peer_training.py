@@ -1,0 +1,92 @@
+"""Each peer's own recipe for one pass over some documents: its initialisation, batch, optimizer and schedule.
+
+Both train in bf16, as they do by default. Nothing is padded.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import get_linear_schedule_with_warmup
+
+from benchmarks._peers import SpecForge, Speculators
+from specdraft.draft.network import Draft
+from specdraft.records import Features, TargetEnds
+
+SPECULATORS_STEP_TOKENS = 8192
+REPLACED = [
+    "speculators' packed step is a sum over its documents, since sdpa would compute all 8,192 x 8,192 scores",
+]
+
+
+@dataclass
+class Training:
+    peer: SpecForge | Speculators
+    draft: Draft  # of the same shape, to copy the peer's weights into
+    loss: Callable[[Features], torch.Tensor]
+    steps: Sequence[Sequence[Features]]
+    update: Callable[[], object]
+
+    def learn(self, documents: Sequence[Features]) -> None:
+        supervised = sum(int(document.loss_mask.sum()) for document in documents)
+        for document in documents:
+            (self.loss(document) * (int(document.loss_mask.sum()) / supervised)).backward()
+        self.update()
+
+    def warm_up(self) -> None:
+        """Compiles, for documents of any length."""
+        for step in self.steps[:4]:
+            self.loss(step[0]).backward()
+        self.peer.network.zero_grad()
+
+    def as_draft(self) -> Draft:
+        theirs = self.peer.network.state_dict()
+        names = self.draft.state_dict()
+        self.draft.load_state_dict({name: theirs[name.replace("midlayer", self.peer.layer)] for name in names})
+        return self.draft
+
+
+def specforge(draft: Draft, ends: TargetEnds, documents: list[Features], rate: float) -> Training:
+    peer = SpecForge(draft, replace(ends, head=ends.head.bfloat16()), depth=7)
+    from specforge.optimizer import BF16Optimizer
+
+    optimizer = BF16Optimizer(peer.network, rate, total_steps=len(documents))
+    return Training(peer, draft, peer.loss, [[document] for document in documents], optimizer.step)
+
+
+def packs(documents: list[Features]) -> Iterator[list[Features]]:
+    numbers = np.cumsum([len(document.input_ids) for document in documents]) // SPECULATORS_STEP_TOKENS
+    for number in np.unique(numbers):
+        yield [documents[i] for i in np.flatnonzero(numbers == number)]
+
+
+def speculators(draft: Draft, ends: TargetEnds, documents: list[Features], rate: float) -> Training:
+    spec = replace(draft.spec, norm_before_fc=True, norm_before_residual=True, norm_output=True)
+    draft = Draft(spec, draft.embedding, draft.token_ids).to(ends.head.device)
+    peer, steps = Speculators(draft, ends, depth=3, decay=1.0), list(packs(documents))
+    from speculators.train.optimizers import build_optimizers
+
+    muon: dict[str, Any] = {"momentum": 0.95, "weight_decay": 0.1, "ns_steps": 5, "adjust_lr_fn": "match_rms_adamw"}
+    settings = {f"muon_{key}": value for key, value in (muon | {"lr": rate}).items()}
+    optimizers = build_optimizers(
+        peer.network, SimpleNamespace(optimizer="muon", lr=rate, weight_decay=0.01, **settings)
+    )
+    schedules = [get_linear_schedule_with_warmup(one, len(steps) // 100, len(steps)) for one in optimizers]
+
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_(peer.network.parameters(), 1.0)
+        for part in (*optimizers, *schedules):
+            part.step()
+        peer.network.zero_grad()
+
+    # Autocast would cast the frozen weights again for every document.
+    for module in (peer.network.lm_head, peer.network.verifier_lm_head):
+        module.bfloat16()
+    return Training(peer, draft, torch.autocast(ends.head.device.type, torch.bfloat16)(peer.loss), steps, update)
+
+
+RECIPES = {"specforge": specforge, "speculators": speculators}
+DEFAULT_RATES = {"specforge": 1e-4, "speculators": 1e-3}

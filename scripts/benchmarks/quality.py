@@ -1,0 +1,158 @@
+"""Held-out acceptance length against training time, beside speculators and SpecForge, for one pass over one dump.
+
+Each contender trains in bf16 on one thread, in a process of its own. The clock covers the teacher, both passes and the
+optimizer, and stops for evaluation. Finished runs are kept in --folder and not repeated.
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import _peer_training, _peers
+from benchmarks._measure import default_device, hardware, own_process
+from benchmarks._peer_training import DEFAULT_RATES, RECIPES
+from specdraft.cli import load_config, main
+from specdraft.draft.unroll import Unroll
+from specdraft.dumps.format import MANIFEST
+from specdraft.dumps.reader import open_dump
+from specdraft.files import write_json
+from specdraft.serving.acceptance import Counters
+from specdraft.serving.folder import save_draft
+from specdraft.serving.replay import replay
+from specdraft.target.ends import load_ends
+from specdraft.target.info import read_info
+from specdraft.training.plan import Plan
+from specdraft.training.start import new_draft
+
+Curve = list[tuple[float, float]]  # seconds of training, acceptance length
+PEER_POINTS = 6
+GOALS = {"default": 0.25, "tuned": 0.5}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompts", help="a file of prompts; by default the project's own")
+    parser.add_argument("--rows", type=int, default=2900, help="prompts to answer, with up to 128 tokens each")
+    parser.add_argument("--folder", type=Path, default=Path("runs/quality"))
+    parser.add_argument("--specforge", nargs="*", type=float, default=[1e-4, 1e-3], help="its learning rates")
+    parser.add_argument("--speculators", nargs="*", type=float, default=[1e-3, 5e-3, 1e-2])
+    parser.add_argument("--shares", nargs="*", type=float, default=[0.125, 0.25, 0.5, 1], help="of a pass, for us")
+    parser.add_argument("--plot", type=Path, help="also draw the curves into this file")
+
+
+def keys(options: argparse.Namespace) -> list[str]:
+    paths = [f"target.path={options.target}", f"dump.path={options.folder / 'dump'}"]
+    return [*paths, "target.dtype=bfloat16", "draft.vocab_size=8192"]
+
+
+def make_dump(options: argparse.Namespace) -> None:
+    given = [f"data.path={options.prompts}", f"data.limit={options.rows}"]
+    prompts = given if options.prompts else [f"generate.own_prompts={options.rows}"]
+    main(["generate", *keys(options), *prompts, f"run.dir={options.folder / 'replies'}", "generate.max_new_tokens=128"])
+
+
+def plan_of(options: argparse.Namespace) -> Plan:
+    config = load_config(keys(options))
+    return Plan(open_dump(options.folder / "dump", read_info(config.target)).samples, config.train, config.seed)
+
+
+def train_ours(options: argparse.Namespace, folder: Path, share: float) -> Curve:
+    """The command with its defaults, cut to a share of the pass. Its schedule ends there."""
+    steps = round(share * plan_of(options).total_steps)
+    main(["train", *keys(options), f"run.dir={folder}", f"train.max_steps={steps}", f"train.eval_every={steps}"])
+    last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    return [(last["seconds"], last["accept_length"])]
+
+
+def train_peer(options: argparse.Namespace, folder: Path, peer: str, rate: float) -> Curve:
+    config, plan, device = load_config(keys(options)), plan_of(options), default_device()
+    info, ends = read_info(config.target), load_ends(config.target, device)
+    dump = open_dump(options.folder / "dump", info)
+    order = np.concatenate([step.indices for step in plan.steps()]).tolist()
+    held_out, documents = dump.features(plan.held_out.tolist()), dump.features(order)
+    torch.manual_seed(config.seed)
+    training = RECIPES[peer](new_draft(config, dump, plan, ends), ends, documents, rate)
+    training.warm_up()
+    curve, spent, drafted = [], 0.0, config.eval.steps
+    for part in np.array_split(np.arange(len(training.steps)), PEER_POINTS):
+        start = time.perf_counter()
+        for number in part:
+            training.learn(training.steps[number])
+        draft = training.as_draft()  # waits for the device
+        spent += time.perf_counter() - start
+        unroll = Unroll(draft, ends, config.draft, config.attention, dtype=torch.bfloat16)
+        counters = sum((replay(unroll, ends, one, drafted) for one in held_out), Counters.zero(drafted))
+        curve.append((spent, counters.accept_length))
+        print(f"{folder.name}: {counters.accept_length:.3f} after {spent:.0f} s", flush=True)
+    save_draft(draft, folder / "draft", info)
+    return curve
+
+
+def on_one_thread(train: Callable[..., Curve], *arguments: Any) -> Curve:
+    torch.set_num_threads(1)
+    with redirect_stdout(sys.stderr):
+        return train(*arguments)
+
+
+def curve_of(name: str, train: Callable[..., Curve], options: argparse.Namespace, *arguments: Any) -> Curve:
+    file = options.folder / name / "curve.json"
+    if not file.exists():
+        with own_process() as worker:
+            write_json(file, worker.submit(on_one_thread, train, options, file.parent, *arguments).result())
+    return [(round(seconds, 1), round(length, 4)) for seconds, length in json.loads(file.read_bytes())]
+
+
+def compare(ours: Curve, rivals: dict[str, Curve], goal: float) -> dict[str, Any]:
+    """Our first finished run that is as good as the best of them. Nothing is interpolated."""
+    best = max(rivals, key=lambda name: rivals[name][-1][1])
+    seconds, length = rivals[best][-1]
+    needed = min((spent for spent, reached in ours if reached >= length), default=None)
+    figures = {"peer": best, "accept_length": length, "peer_seconds": seconds, "our_seconds": needed}
+    return figures | {"share_of_its_time": needed and round(needed / seconds, 3), "goal_at_most": goal}
+
+
+def plot(curves: dict[str, Curve], file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="Seconds of training", ylabel="Held-out acceptance length")
+    for name, curve in curves.items():
+        axes.plot(*zip(*curve, strict=True), "o-" if name == "specdraft" else ".--", label=name)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(alpha=0.3, which="both")
+    figure.legend(loc="outside right upper", frameon=False)
+    figure.savefig(file, dpi=110)
+
+
+def run(options: argparse.Namespace) -> dict[str, Any]:
+    _peers.install()
+    if not (options.folder / "dump" / MANIFEST).exists():
+        with redirect_stdout(sys.stderr):
+            make_dump(options)
+    torch.set_num_threads(1)
+    plan = plan_of(options)
+    ours = [curve_of(f"specdraft_{share:g}", train_ours, options, share)[0] for share in options.shares]
+    runs = [(f"{peer}_{rate:g}", peer, rate) for peer in RECIPES for rate in getattr(options, peer)]
+    tuned = {name: curve_of(name, train_peer, options, peer, rate) for name, peer, rate in runs}
+    rivals = {
+        "default": {name: tuned[name] for name, peer, rate in runs if rate == DEFAULT_RATES[peer]},
+        "tuned": tuned,
+    }
+    curves = {"specdraft": ours} | tuned
+    if options.plot:
+        plot(curves, options.plot)
+    return {
+        "hardware": hardware(default_device()),
+        "reply_tokens": {part: int(plan.supervised[getattr(plan, part)].sum()) for part in ("train", "held_out")},
+        **{kind: compare(ours, rivals[kind], goal) for kind, goal in GOALS.items() if rivals[kind]},
+        "curves": curves,
+        "replaced": _peers.REPLACED + _peer_training.REPLACED,
+    }
