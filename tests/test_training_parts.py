@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from dense import random_draft
+from dense import dense_logits, random_draft
 from support import relative_error
 
 from specdraft.config.train import TrainConfig
@@ -16,7 +16,8 @@ from specdraft.draft.sums import Sums
 from specdraft.errors import UserError
 from specdraft.ranks import World
 from specdraft.records import Features, TargetEnds
-from specdraft.training.feed import calibrate
+from specdraft.training.calibration import calibrate
+from specdraft.training.copying import add_copying
 from specdraft.training.layouts import Replicated
 from specdraft.training.newton_schulz import orthogonalize
 from specdraft.training.optimizer import Optimizer, default_rate, schedule
@@ -144,7 +145,7 @@ def test_optimizer_equals_torch_on_scaled_inputs(kind, tolerance):
     theirs = [
         torch.optim.AdamW(matrices, rate, (0.9, 0.95), weight_decay=0.1)
         if kind == "adamw"
-        else torch.optim.Muon(matrices, rate, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        else torch.optim.Muon(matrices, rate, weight_decay=0.1, momentum=0.85, adjust_lr_fn="match_rms_adamw"),
         torch.optim.AdamW(rest, rate if kind == "adamw" else rate / 3, (0.9, 0.95), weight_decay=0),
     ]
     for size in (1, 0.01, math.inf, 3, 0.02):
@@ -172,11 +173,45 @@ def test_calibration_ignores_huge_rows_and_dead_channels(options):
     clean = torch.randn(3000, 48) * sizes
     aux = clean.clone()
     aux[0], aux[9, 3] = 25_900, 20_000
-    scale = calibrate(draft, [Features(torch.zeros(3000), torch.ones(3000), aux, aux[:, :16])], World())
+    scale = calibrate(draft, [Features(torch.arange(3000) % 30, torch.ones(3000), aux, aux[:, :16])], World()).scale
     if options:
         clean = torch.nn.functional.rms_norm(clean.view(-1, 3, 16), (16,)).flatten(1)
     assert (clean * scale).square().mean(0)[sizes > 0].tolist() == pytest.approx([1] * 47, abs=0.01)
     assert scale[7] < 20 * scale.median()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("options", [{}, {"norm_before_fc": True}, {"num_kv_heads": 6}])
+def test_a_new_draft_favours_what_its_context_said_before_any_step(tied, options):
+    sizes = dict(hidden_size=384, target_hidden_size=384, num_heads=6, head_dim=64, vocab_size=400)
+    rope = {"rope_type": "default", "rope_theta": 1e5}
+    draft, ends = random_draft(**sizes, draft_vocab_size=400, rope_parameters=rope, **options)
+    ends = TargetEnds(ends.embedding, ends.norm, ends.embedding if tied else ends.head)
+    draft = Draft(draft.spec, ends.embedding, draft.token_ids)
+    draft.initialize(ends, 0)
+    mixing = torch.randn(384, 384) * torch.rand(384) * 5
+
+    def document(ids):
+        early = (ends.embedding[ids] + 0.5 * torch.randn(len(ids), 384)) @ mixing
+        return Features(ids, torch.ones(len(ids)), torch.cat([early, torch.randn(len(ids), 768)], 1), early)
+
+    def beaten():
+        """The share of the vocabulary that scores below the token that came next the first time."""
+        ids = torch.randperm(400)[:60].repeat(2)
+        logits = dense_logits(draft, document(ids), 1)[0][60:-2]
+        return (logits < logits.gather(1, ids[62:, None])).float().mean()
+
+    assert beaten() < 0.6
+    calibration = calibrate(draft, [document(torch.randint(400, (3000,)))], World())
+    add_copying(draft, calibration, 0)
+    draft.fc.weight.data *= calibration.scale
+    assert beaten() > 0.8
+
+
+def test_calibration_never_sees_a_held_out_sample():
+    plan = Plan(Counts(3000, 0), TrainConfig(), 0)
+    assert len(plan.held_out) and set(plan.calibration) < set(plan.train)
+    assert plan.lengths[plan.calibration].sum() == pytest.approx(plan.tokens / 20, rel=0.02)
 
 
 def test_metrics_are_cut_at_the_checkpoint_or_a_broken_line(tmp_path):

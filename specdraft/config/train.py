@@ -26,7 +26,6 @@ class TrainConfig:
     warmup_steps: int | None = None
     schedule: str = "linear"
     clip: float = 1.0  # the largest gradient norm
-    scale_aux: bool = True  # train fc as if each of its input channels had unit size
     state: str = "replicated"
 
     held_out_tokens: int = 32768  # at most; 0 holds nothing out

@@ -16,7 +16,7 @@ from specdraft.draft.exchange import upload
 from specdraft.draft.spec import DraftSpec
 from specdraft.records import Features, TargetEnds
 
-INIT_STD = 0.02
+INIT_GAIN = 0.48  # over the root of the width: 0.02 at 576
 
 
 def projection(inputs: int, outputs: int) -> nn.Linear:
@@ -93,10 +93,10 @@ class Draft(nn.Module):
     @torch.no_grad()
     def initialize(self, ends: TargetEnds, seed: int) -> None:
         """Random matrices, with the target's head and final norm."""
-        generator = torch.Generator().manual_seed(seed)
+        generator, std = torch.Generator().manual_seed(seed), INIT_GAIN / self.spec.hidden_size**0.5
         for module in (self.fc, *self.midlayer.modules()):
             if isinstance(module, nn.Linear):
-                module.weight.copy_(INIT_STD * torch.randn(module.weight.shape, generator=generator))
+                module.weight.copy_(std * torch.randn(module.weight.shape, generator=generator))
         self.norm.weight.copy_(ends.norm)
         self.lm_head.weight.copy_(ends.head[self.token_ids.to(ends.head.device)].float() * ends.logit_scale)
 

@@ -1,6 +1,5 @@
 """From a source's states to what a rank trains on, without making the host wait for the device."""
 
-import itertools
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
@@ -8,13 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdraft.draft.network import Draft
 from specdraft.ranks import World
 from specdraft.records import Features, Source
-from specdraft.training.plan import CALIBRATION_TOKENS, Plan
-
-OUTLIER_ROW = 8.0  # times a sample's median norm; a few such rows would otherwise set the scale of their channels
-QUIETEST_CHANNEL = 0.1  # of its layer's median channel
+from specdraft.training.plan import Plan
 
 
 class Later:
@@ -67,21 +62,3 @@ def on_host(features: Features) -> Features:
     """A copy, which keeps none of the source's buffers alive."""
     tensors = {key: value.to("cpu", copy=True) for key, value in vars(features).items() if value is not None}
     return Features(**tensors)
-
-
-@torch.no_grad()
-def calibrate(draft: Draft, documents: list[Features], world: World) -> Tensor:
-    """[3 * Ht]: the factor that brings each input channel of fc to a mean square of 1."""
-    inputs: list[Tensor] = []
-    sums = []
-    with draft.fc.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
-        for features in documents:
-            aux = features.aux[1:][-CALIBRATION_TOKENS:].to(draft.fc.weight)  # row 0 is huge in most models
-            norms = aux.norm(dim=1)
-            draft.project(aux[norms <= OUTLIER_ROW * norms.median()])
-            rows = inputs.pop().double()
-            sums.append((rows.square().sum(0).cpu().numpy(), len(rows)))
-    squares, counts = zip(*itertools.chain.from_iterable(world.gather(sums)), strict=True)
-    size = torch.from_numpy(np.sqrt(sum(squares) / max(sum(counts), 1))).view(len(draft.spec.aux_layers), -1)
-    size = size.maximum(QUIETEST_CHANNEL * size.median(dim=1, keepdim=True).values)
-    return torch.where(size > 0, 1 / size, 1).flatten().to(draft.fc.weight)

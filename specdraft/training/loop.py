@@ -19,8 +19,10 @@ from specdraft.ranks import World
 from specdraft.records import Source, TargetEnds
 from specdraft.serving.acceptance import Counters
 from specdraft.serving.replay import replay
+from specdraft.training.calibration import calibrate
 from specdraft.training.checkpoints import Saver, draft_tensors, load_tensors, read_manifest
-from specdraft.training.feed import Group, Later, calibrate, on_host, read_groups
+from specdraft.training.copying import add_copying
+from specdraft.training.feed import Group, Later, on_host, read_groups
 from specdraft.training.layouts import Replicated, Sharded
 from specdraft.training.optimizer import Optimizer, default_rate, schedule
 from specdraft.training.plan import Plan
@@ -96,9 +98,10 @@ class Trainer:
         if not resumed:
             documents = [first.documents[i] for i in plan.calibration.tolist() if i in first.documents]
             require(sum(world.gather(len(documents))), "the target's states are not finite in the first samples")
-            if train.scale_aux:
-                aux_scale = calibrate(draft, documents, world)
+            calibration = calibrate(draft, documents, world)
+            aux_scale = calibration.scale
             if not warm:
+                add_copying(draft, calibration, plan.seed)
                 draft.fc.weight.detach().mul_(aux_scale)
 
         self.layout = (Sharded if train.state == "sharded" and world.size > 1 else Replicated)(draft, world)

@@ -14,7 +14,7 @@ from specdraft.training.newton_schulz import orthogonalize
 from specdraft.training.plan import deal
 
 FC, HEAD = "fc.weight", "lm_head.weight"
-MOMENTUM = 0.95
+MOMENTUM = 0.85
 ADAM_RMS = 0.2  # the size of a typical AdamW update, which Muon's is scaled to
 BASE_RATES = {"muon": 3e-3, "adamw": 1e-3}  # at a width of 576 and 768 tokens a step
 

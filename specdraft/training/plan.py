@@ -15,7 +15,8 @@ from specdraft.records import Samples
 
 FEWEST_TO_HOLD_OUT = 10  # samples
 HELD_OUT_SHARE = 0.05
-CALIBRATION_TOKENS, CALIBRATION_SAMPLES = 4096, 4  # at least
+CALIBRATION_SHARE = 0.05  # of the training tokens, within these bounds
+FEWEST_CALIBRATION_TOKENS, MOST_CALIBRATION_TOKENS, FEWEST_CALIBRATION_SAMPLES = 4096, 32768, 4
 CONTEXT_COST = 0.125  # of any token, against unrolling a supervised one
 
 
@@ -36,11 +37,13 @@ class Plan:
         short = order[self.lengths[order] <= config.held_out_tokens][:most]
         self.held_out = short[self.lengths[short].cumsum() <= config.held_out_tokens]
         self.train = np.setdiff1d(order, self.held_out)
-        # From the head of the same order, so that it mostly shares the states of the held-out samples.
-        enough = int(self.lengths[order].cumsum().searchsorted(CALIBRATION_TOKENS)) + 1
-        self.calibration = order[: max(enough, CALIBRATION_SAMPLES)]
-
         self.tokens = int(self.lengths[self.train].sum())  # of one epoch
+
+        order = order[~np.isin(order, self.held_out)]
+        wanted = np.clip(CALIBRATION_SHARE * self.tokens, FEWEST_CALIBRATION_TOKENS, MOST_CALIBRATION_TOKENS)
+        enough = int(self.lengths[order].cumsum().searchsorted(wanted)) + 1
+        self.calibration = order[: max(enough, FEWEST_CALIBRATION_SAMPLES)]
+
         # Steps and their size both grow as the root of the data: 768 tokens for 150k, 45k for 500M.
         self.batch_tokens = config.batch_tokens or 64 * math.ceil(2 * math.sqrt(self.tokens) / 64)
         self.steps_per_epoch = sum(1 for _ in self.epoch(0))

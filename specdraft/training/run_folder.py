@@ -23,7 +23,7 @@ T = TypeVar("T")
 VERSION = 1
 LOCK_PATIENCE = 10  # seconds, for a job that is still saving on its way out
 # The other keys set the run's length, speed and reports, and may change when it resumes.
-TRAIN_KEYS = "batch_tokens optimizer lr weight_decay warmup_steps schedule clip scale_aux held_out_tokens".split()  # noqa: SIM905
+TRAIN_KEYS = "batch_tokens optimizer lr weight_decay warmup_steps schedule clip held_out_tokens".split()  # noqa: SIM905
 OWN_PROMPTS = "own prompts"
 HASHED = {"target": "another target", "data": "other data"}
 
