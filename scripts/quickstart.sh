@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Trains and evaluates a draft for SmolLM2-135M-Instruct. Arguments are overrides, such as run.dir=runs/other.
+# Trains and evaluates a draft for SmolLM2-135M-Instruct. Arguments are overrides, such as +exp=smol_long.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" ""
-specdraft train +exp=smol "$@"
+# bf16 is faster than fp32 on a CPU that has instructions for it, and far slower on any other.
+dtype=$(grep -qE 'avx512_bf16|amx_bf16' /proc/cpuinfo && echo bfloat16 || echo auto)
+specdraft train +exp=smol "target.dtype=$dtype" "$@"
 specdraft eval +exp=smol "$@"

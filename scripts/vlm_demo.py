@@ -70,7 +70,7 @@ def main() -> None:
 
     dump = f"dump.path={folder / 'dump'}"
     run("generate", "replies", dump, f"data.path={folder / 'train.jsonl'}", f"generate.max_new_tokens={options.tokens}")
-    recipe = dump, "draft.depth=3", "draft.vocab_size=2048", "train.batch_tokens=512", "train.held_out_tokens=0"
+    recipe = dump, "draft.vocab_size=2048", "train.batch_tokens=512", "train.held_out_tokens=0"
     run("train", "untrained", *recipe, "train.max_steps=1", "train.lr=1e-20")  # a step too small to move a weight
     run("train", "trained", *recipe, "train.epochs=6")
     prompts = f"eval.prompts={folder / 'held_out.jsonl'}", f"eval.max_new_tokens={options.tokens}"

@@ -92,7 +92,7 @@ def dense_gradients(draft, ends, documents, depth, decay=0.8, kind="cross_entrop
 
 
 def make_unroll(draft, ends, backend="sdpa", dtype=torch.float32, world=ALONE, ulysses=1, ring=1, **keys):
-    config = DraftConfig(**{"thinning": False} | keys)
+    config = DraftConfig(**{"thinning": False, "depth": 7} | keys)
     return Unroll(draft, ends, config, AttentionConfig(backend, ulysses, ring), world, dtype)
 
 

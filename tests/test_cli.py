@@ -104,7 +104,7 @@ def test_torchrun_ends_with_the_cause_and_no_rank_prints_a_traceback(tmp_path, t
 def test_help_and_config_errors_do_not_wait_for_torch():
     code = "import sys, specdraft.cli as c; c.main(['--help']); c.load_config(['+exp=smol'])"
     output = python(code + "; print('torch' in sys.modules)")
-    assert "draft.depth=7" in output and output.endswith("False\n")
+    assert "draft.depth=3" in output and output.endswith("False\n")
 
 
 def test_the_draft_and_the_target_need_no_hydra_datasets_or_wandb():

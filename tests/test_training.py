@@ -92,7 +92,7 @@ def test_a_run_leaves_metrics_checkpoints_and_a_draft(unbroken, ends):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_five_rows_are_learnt_with_defaults(tiny_target, tmp_path, capsys, ends, optimizer):
     run_dir, rows = tmp_path / "my run", write_chats(tmp_path / "five.jsonl", 5)
-    extra = dict(train__max_steps=25, train__optimizer=optimizer, draft__train_head=True, draft__vocab_size=258)
+    extra = dict(train__max_steps=25, train__optimizer=optimizer, draft__vocab_size=258)
     specdraft("train", run__dir=run_dir, target__path=tiny_target, data__path=rows, **extra)
     lines, output = metrics(run_dir), capsys.readouterr()
     assert lines[-1]["loss"] < 0.95 * lines[0]["loss"] and not any("accept_length" in line for line in lines)
@@ -100,7 +100,7 @@ def test_five_rows_are_learnt_with_defaults(tiny_target, tmp_path, capsys, ends,
     assert words[:3] == ["vllm", "serve", str(tiny_target)] and json.loads(words[-1])["model"] == str(run_dir / "draft")
     assert "target_agreement" in output.out and "tokens/s" in output.err
     draft = store.read_draft(run_dir, ends)
-    assert not torch.equal(draft.lm_head.weight, ends.head[draft.token_ids])
+    assert torch.equal(draft.lm_head.weight, ends.head[draft.token_ids])
     assert all((value != 1).any() for value in draft.state_dict().values())
 
 

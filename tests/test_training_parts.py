@@ -140,17 +140,18 @@ def test_optimizer_equals_torch_on_scaled_inputs(kind, tolerance):
     draft.fc.weight.data *= scale
     before = copy.deepcopy(draft.state_dict())
     ours = Optimizer(Replicated(draft, World()), TrainConfig(optimizer=kind, clip=2.0), scale)
-    matrices = [weight for name, weight in plain.named_parameters() if weight.ndim == 2 and "head" not in name]
-    rest = [weight for name, weight in plain.named_parameters() if weight.ndim == 1 or "head" in name]
+    matrices = [weight for name, weight in plain.named_parameters() if weight.ndim == 2 and weight.requires_grad]
+    rest = [weight for name, weight in plain.named_parameters() if weight.ndim == 1]
     theirs = [
         torch.optim.AdamW(matrices, rate, (0.9, 0.95), weight_decay=0.1)
         if kind == "adamw"
         else torch.optim.Muon(matrices, rate, weight_decay=0.1, momentum=0.85, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.AdamW(rest, rate if kind == "adamw" else rate / 3, (0.9, 0.95), weight_decay=0),
+        torch.optim.AdamW(rest, rate, (0.9, 0.95), weight_decay=0),
     ]
     for size in (1, 0.01, math.inf, 3, 0.02):
-        gradients = {name: size * torch.randn_like(weight) for name, weight in plain.named_parameters()}
-        for name, weight in plain.named_parameters():
+        trained = {name: weight for name, weight in plain.named_parameters() if weight.requires_grad}
+        gradients = {name: size * torch.randn_like(weight) for name, weight in trained.items()}
+        for name, weight in trained.items():
             weight.grad = gradients[name] * (scale if name == "fc.weight" else 1) / 7
         state = copy.deepcopy(ours.tensors() | draft.state_dict())
         norm = ours.step(gradients, sums_of(7), rate)
@@ -162,7 +163,7 @@ def test_optimizer_equals_torch_on_scaled_inputs(kind, tolerance):
         for optimizer in theirs:
             optimizer.step()
     plain.fc.weight.data *= scale
-    for name, expected in plain.state_dict().items():
+    for name, expected in trained.items():
         assert relative_error(draft.state_dict()[name] - before[name], expected - before[name]) < tolerance, name
 
 

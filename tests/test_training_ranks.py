@@ -47,8 +47,7 @@ def alone(root, keys):
 def variants(root):
     return {
         "five": dict(data__path=write_chats(root / "five.jsonl", 5), train__batch_tokens=1),  # one rank is always empty
-        "adamw": SHARDED
-        | dict(train__optimizer="adamw", draft__train_head=True, draft__fc_norm=True, draft__loss="lk_lambda"),
+        "adamw": SHARDED | dict(train__optimizer="adamw", draft__fc_norm=True, draft__loss="lk_lambda"),
         "infinite": SHARDED,
     }
 

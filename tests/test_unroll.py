@@ -29,7 +29,6 @@ def test_any_tiles_packing_and_masks_equal_the_dense_unroll(seed, backend, monke
     monkeypatch.setitem(loss.HEAD_CHUNK, "cpu", 1000)
     rng = random.Random(seed)
     draft, ends = random_draft(seed, **OPTIONS[seed % len(OPTIONS)])
-    draft.lm_head.requires_grad_(seed % 2 == 0)
     masks = [random_mask(rng.choice([1, 2, 3, 17, 40])) for _ in range(rng.randint(0, 4))] + [[0] * 3 + [1] * 10]
     rng.shuffle(masks)
     documents = [random_document(draft.spec, mask) for mask in masks]
@@ -90,7 +89,7 @@ def test_nothing_supervised_gives_zeros(masks):
     draft, ends = random_draft()
     sums, gradients = make_unroll(draft, ends).gradients([random_document(draft.spec, mask) for mask in masks], [])
     assert sums.anchors == 0 and sums.metrics()["loss"] == 0
-    assert len(gradients) == 13 and not any(gradient.any() for gradient in gradients.values())
+    assert len(gradients) == 12 and not any(gradient.any() for gradient in gradients.values())
 
 
 def test_final_states_are_read_only_before_supervised_tokens():

@@ -9,8 +9,3 @@ generate:
   max_new_tokens: 128
 draft:
   vocab_size: 8192
-  depth: 3 # as many as it is served with
-# A run of a few minutes gains from more and larger updates than the defaults give.
-train:
-  batch_tokens: 704
-  lr: 0.005

@@ -50,7 +50,6 @@ class Workload:
         token_ids = torch.randperm(spec.vocab_size)[: spec.draft_vocab_size].sort().values
         draft = Draft(spec, embedding, token_ids).to(device)
         draft.initialize(ends, seed=0)
-        draft.lm_head.requires_grad_(False)
         inside = token_ids[torch.randint(len(token_ids), (self.tokens,))]
         ids = torch.where(torch.rand(self.tokens) < 0.97, inside, torch.randint(spec.vocab_size, (self.tokens,)))
         final = torch.nn.functional.rms_norm(head[ids.roll(-1)], (width,))

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test-prompts", type=int, default=96, help="others, to measure acceptance on")
     parser.add_argument("--new-tokens", type=int, default=128)
     parser.add_argument("--seeds", type=int, default=1, help="training runs to average for each dump")
-    parser.add_argument("--train", nargs="*", default=["draft.depth=3", "draft.vocab_size=4096"], help="its keys")
+    parser.add_argument("--train", nargs="*", default=["draft.vocab_size=4096"], help="its keys")
 
 
 def folder_bytes(folder: Path) -> int:

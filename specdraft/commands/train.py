@@ -91,7 +91,6 @@ def set_up(config: Config, world: World, folder: RunFolder, info: TargetInfo) ->
     if resumed:
         log.info("Resuming from step %d (%s)", done, resumed)
     draft = draft or new_draft(config, source, plans[0], ends)
-    draft.lm_head.weight.requires_grad_(config.draft.train_head)
     return Trainer(config, world, source, plans[0], draft, ends, resumed)
 
 

@@ -9,11 +9,10 @@ LOSSES = ("cross_entropy", "lk_alpha", "lk_lambda")
 class DraftConfig:
     path: str | None = None  # a draft to evaluate, export or start training from
     vocab_size: int | None = None  # at most this many tokens
-    depth: int = 7
+    depth: int = 3  # best when it equals the draft tokens that are served
     thinning: bool = True  # end chains at random in place of weighting their depths
     decay: float = 0.8  # depth k counts decay^k
     loss: str = "cross_entropy"
-    train_head: bool = False
     tile_rows: int | None = None  # anchors unrolled at a time
     engine: str = "vllm"  # whose view of image rows to train on
     fc_norm: bool = False

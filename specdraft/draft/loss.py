@@ -1,4 +1,4 @@
-"""The head, the loss and the head's gradient, as one pass that keeps no logits.
+"""The frozen head, the loss and their gradient, as one pass that keeps no logits.
 
 With the target's distribution p, the draft's q, and their overlap a = sum(min(p, q)), a row's loss is
 
@@ -66,11 +66,9 @@ def head_loss(
     """
     rows, shares = max(1, HEAD_CHUNK[inputs.device.type] // len(head.value)), torch.exp(-KL_DECAY * overlaps)
     results = []
-    for x, token, weight, share in zip(*(x.split(rows) for x in (inputs, tokens, weights, shares)), strict=True):
+    for x, token, share in zip(inputs.split(rows), tokens.split(rows), shares.split(rows), strict=True):
         scores, grad = score_logits(head(x), lesson, token, loss, share)
-        # The weights go on the narrow side of both products.
-        results.append((*scores, head.backward(grad, (x * weight[:, None]).to(x.dtype)).mul_(weight[:, None])))
-        head.settle()
+        results.append((*scores, head.input_grad(grad)))
     *columns, grad = (torch.cat(parts) for parts in zip(*results, strict=True))
     scores = Scores(*columns)
-    return losses_of(scores, lesson, tokens, loss, shares), scores, grad
+    return losses_of(scores, lesson, tokens, loss, shares), scores, grad.mul_(weights[:, None])

@@ -77,7 +77,7 @@ class Draft(nn.Module):
         self.fc = projection(aux_size, spec.hidden_size)
         self.midlayer = Layer(spec)
         self.norm = nn.RMSNorm(spec.hidden_size, spec.rms_norm_eps)
-        self.lm_head = projection(spec.hidden_size, spec.draft_vocab_size)
+        self.lm_head = projection(spec.hidden_size, spec.draft_vocab_size).requires_grad_(False)
         self.register_buffer("embedding", embedding, persistent=False)
         self.register_buffer("token_ids", token_ids, persistent=False)
         rope_config = LlamaConfig(
@@ -92,13 +92,15 @@ class Draft(nn.Module):
 
     @torch.no_grad()
     def initialize(self, ends: TargetEnds, seed: int) -> None:
-        """Random matrices, with the target's head and final norm."""
+        """Random matrices, the target's head, and its final norm, shrunk until the logits spread by 1."""
         generator, std = torch.Generator().manual_seed(seed), INIT_GAIN / self.spec.hidden_size**0.5
         for module in (self.fc, *self.midlayer.modules()):
             if isinstance(module, nn.Linear):
                 module.weight.copy_(std * torch.randn(module.weight.shape, generator=generator))
-        self.norm.weight.copy_(ends.norm)
         self.lm_head.weight.copy_(ends.head[self.token_ids.to(ends.head.device)].float() * ends.logit_scale)
+        # At the target's own size, a new draft would be sure of its wrong guesses, and slow to unlearn them.
+        rows = self.lm_head.weight * ends.norm.to(self.lm_head.weight)
+        self.norm.weight.copy_(ends.norm).div_((rows - rows.mean(0)).norm(dim=1).mean().clamp(min=1))
 
     def rope(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """cos and sin [..., D] in fp32."""

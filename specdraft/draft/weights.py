@@ -34,9 +34,12 @@ class Matrix:
             self.inputs.append(x)
             self.output_grads.append(grad)
 
+    def input_grad(self, grad: Tensor) -> Tensor:
+        return linear(stacked([grad]), self.value.T)[: len(grad)]
+
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         self.note(grad, x)
-        return linear(stacked([grad]), self.value.T)[: len(grad)]
+        return self.input_grad(grad)
 
     def settle(self) -> None:
         if self.grad is not None and self.inputs:
@@ -76,7 +79,7 @@ class Weights:
         self.o = matrix(attention.o_proj.weight)
         self.gate_up = matrix(mlp.gate_proj.weight, mlp.up_proj.weight)
         self.down = matrix(mlp.down_proj.weight)
-        self.head = Matrix.stack([draft.lm_head.weight], dtype, learn and draft.lm_head.weight.requires_grad)
+        self.head = Matrix.stack([draft.lm_head.weight], dtype, learn=False)
         self.embed_norm = Norm(layer.input_layernorm.weight, eps)
         self.hidden_norm = Norm(layer.hidden_norm.weight, eps)
         self.mlp_norm = Norm(layer.post_attention_layernorm.weight, eps)
@@ -110,7 +113,6 @@ class Weights:
             "up_proj": up,
             "down_proj": self.down.grad,
             "norm": self.final_norm.grad,
-            "lm_head": self.head.grad,
         }
         aux = dict(zip(self.aux_weights, self.aux_norm.grad, strict=True)) if self.aux_norm else {}
         gradients = {}

@@ -13,10 +13,10 @@ from specdraft.training.layouts import Replicated, local
 from specdraft.training.newton_schulz import orthogonalize
 from specdraft.training.plan import deal
 
-FC, HEAD = "fc.weight", "lm_head.weight"
+FC = "fc.weight"
 MOMENTUM = 0.85
 ADAM_RMS = 0.2  # the size of a typical AdamW update, which Muon's is scaled to
-BASE_RATES = {"muon": 3e-3, "adamw": 1e-3}  # at a width of 576 and 768 tokens a step
+BASE_RATES = {"muon": 4e-3, "adamw": 1e-3}  # at a width of 576 and 768 tokens a step
 
 
 def default_rate(optimizer: str, width: int, batch_tokens: int, warm_start: bool) -> float:
@@ -49,7 +49,7 @@ class Optimizer:
         self.weights: dict[str, Tensor] = {**trained, FC: self.fc.detach().clone()}
         local(self.weights[FC]).div_(aux_scale)
 
-        self.matrices = [name for name, weight in self.weights.items() if weight.ndim == 2 and name != HEAD]
+        self.matrices = [name for name, weight in self.weights.items() if weight.ndim == 2]
         self.muon = self.matrices if config.optimizer == "muon" else []
         self.adam = [name for name in self.weights if name not in self.muon]
         self.momentum = {name: torch.zeros_like(weight) for name, weight in self.weights.items()}
@@ -84,7 +84,7 @@ class Optimizer:
             for name in self.matrices:
                 local(self.weights[name]).mul_(shrink)
         self.step_muon(gradients, go, rate)
-        self.step_adam(gradients, go, rate * BASE_RATES["adamw"] / BASE_RATES[self.config.optimizer])
+        self.step_adam(gradients, go, rate)
         torch.mul(local(self.weights[FC]), self.aux_scale, out=local(self.fc))
         return norm
 
