@@ -64,7 +64,7 @@ class TargetEnds:
     logit_scale: float = 1.0
     softcap: float | None = None
 
-    def only(self, token_ids: Tensor) -> "TargetEnds":
+    def only(self, token_ids: Tensor | slice) -> "TargetEnds":
         """With a head for these tokens alone."""
         return replace(self, head=self.head[token_ids], bias=None if self.bias is None else self.bias[token_ids])
 

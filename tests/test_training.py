@@ -104,6 +104,13 @@ def test_five_rows_are_learnt_with_defaults(tiny_target, tmp_path, capsys, ends,
     assert all((value != 1).any() for value in draft.state_dict().values())
 
 
+def test_a_run_starts_with_the_copying_circuit_and_small_logits(train, tmp_path, capsys):
+    first = weights(train(tmp_path, train__max_steps=1, train__lr=1e-20, eval__steps=5))
+    assert first["fc.weight"][0, 32:].abs().max() < 1e-12 < first["fc.weight"][-1, 32:].abs().min()
+    assert (torch.randn(500, 32) * first["norm.weight"] @ first["lm_head.weight"].T).std(1).mean() < 1.1
+    assert "train with draft.depth=5" in capsys.readouterr().out
+
+
 def test_the_size_of_the_aux_channels_does_not_matter(train, unbroken, tmp_path):
     sizes = torch.rand(96, generator=torch.Generator().manual_seed(0)) * 30 + 10
     with changed_states(lambda _, aux: aux * sizes):

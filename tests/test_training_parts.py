@@ -203,6 +203,7 @@ def test_a_new_draft_favours_what_its_context_said_before_any_step(tied, options
         return (logits < logits.gather(1, ids[62:, None])).float().mean()
 
     assert beaten() < 0.6
+    assert dense_logits(draft, document(torch.arange(99)), 1)[0].std(1).mean().item() == pytest.approx(1, abs=0.1)
     calibration = calibrate(draft, [document(torch.randint(400, (3000,)))], World())
     add_copying(draft, calibration, 0)
     draft.fc.weight.data *= calibration.scale

@@ -72,7 +72,7 @@ def test_the_teacher_equals_the_whole_head_on_the_tokens_that_it_searches(exact,
     labels = torch.where(torch.rand(300) < 0.5, logits.argmax(1), torch.randint(50, (300,)))
     searched = torch.isin(torch.arange(50), draft.token_ids) | (torch.arange(50) == labels[:, None]) | exact
     top = logits.masked_fill(~searched, -torch.inf).argmax(1)
-    lesson = teacher.Teacher(ends, draft.token_ids, exact)(final, labels)
+    lesson = (teacher.ExactTeacher if exact else teacher.Teacher)(ends, draft.token_ids)(final, labels)
     assert relative_error(lesson.probabilities, logits[:, draft.token_ids].softmax(1)) < 1e-5
     assert lesson.reachable.equal(torch.isin(top, draft.token_ids)) and lesson.agrees.equal(top == labels)
 

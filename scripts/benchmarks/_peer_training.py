@@ -1,6 +1,6 @@
 """Each peer's own recipe for one pass over some documents: its initialisation, batch, optimizer and schedule.
 
-Both train in bf16, as they do by default. Nothing is padded.
+Both train in bf16, as they do by default.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,30 +16,31 @@ from benchmarks._peers import SpecForge, Speculators
 from specdraft.draft.network import Draft
 from specdraft.records import Features, TargetEnds
 
-SPECULATORS_STEP_TOKENS = 8192
+SPECULATORS_STEP_TOKENS, ROW_TOKENS = 8192, 384
 REPLACED = [
-    "speculators' packed step is a sum over its documents, since sdpa would compute all 8,192 x 8,192 scores",
+    f"speculators' step is a sum over packed rows of {ROW_TOKENS} tokens, since sdpa computes every score of a row",
 ]
+Rows = list[list[Features]]
 
 
 @dataclass
 class Training:
     peer: SpecForge | Speculators
     draft: Draft  # of the same shape, to copy the peer's weights into
-    loss: Callable[[Features], torch.Tensor]
-    steps: Sequence[Sequence[Features]]
+    loss: Callable[..., torch.Tensor]  # of a row of documents
+    steps: Sequence[Rows]
     update: Callable[[], object]
 
-    def learn(self, documents: Sequence[Features]) -> None:
-        supervised = sum(int(document.loss_mask.sum()) for document in documents)
-        for document in documents:
-            (self.loss(document) * (int(document.loss_mask.sum()) / supervised)).backward()
+    def learn(self, rows: Rows) -> None:
+        supervised = [sum(int(document.loss_mask.sum()) for document in row) for row in rows]
+        for row, count in zip(rows, supervised, strict=True):
+            (self.loss(*row) * (count / sum(supervised))).backward()
         self.update()
 
     def warm_up(self) -> None:
         """Compiles, for documents of any length."""
         for step in self.steps[:4]:
-            self.loss(step[0]).backward()
+            self.loss(*step[0]).backward()
         self.peer.network.zero_grad()
 
     def as_draft(self) -> Draft:
@@ -54,13 +55,21 @@ def specforge(draft: Draft, ends: TargetEnds, documents: list[Features], rate: f
     from specforge.optimizer import BF16Optimizer
 
     optimizer = BF16Optimizer(peer.network, rate, total_steps=len(documents))
-    return Training(peer, draft, peer.loss, [[document] for document in documents], optimizer.step)
+    return Training(peer, draft, peer.loss, [[[document]] for document in documents], optimizer.step)
 
 
-def packs(documents: list[Features]) -> Iterator[list[Features]]:
-    numbers = np.cumsum([len(document.input_ids) for document in documents]) // SPECULATORS_STEP_TOKENS
+def packs(documents: list[Features]) -> Iterator[Rows]:
+    """Each step's documents, the longest first, each in the first row with room for it."""
+    lengths = np.array([len(document.input_ids) for document in documents])
+    numbers = lengths.cumsum() // SPECULATORS_STEP_TOKENS
     for number in np.unique(numbers):
-        yield [documents[i] for i in np.flatnonzero(numbers == number)]
+        rows: list[list[int]] = []
+        for i in sorted(np.flatnonzero(numbers == number), key=lambda i: -lengths[i]):
+            if row := next((row for row in rows if lengths[[*row, i]].sum() <= ROW_TOKENS), None):
+                row.append(i)
+            else:
+                rows.append([i])
+        yield [[documents[i] for i in row] for row in rows]
 
 
 def speculators(draft: Draft, ends: TargetEnds, documents: list[Features], rate: float) -> Training:
@@ -82,7 +91,7 @@ def speculators(draft: Draft, ends: TargetEnds, documents: list[Features], rate:
             part.step()
         peer.network.zero_grad()
 
-    # Autocast would cast the frozen weights again for every document.
+    # Autocast would cast the frozen weights again for every row.
     for module in (peer.network.lm_head, peer.network.verifier_lm_head):
         module.bfloat16()
     return Training(peer, draft, torch.autocast(ends.head.device.type, torch.bfloat16)(peer.loss), steps, update)

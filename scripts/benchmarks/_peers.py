@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -27,6 +27,7 @@ REPLACED = [
     "speculators is given final states that are normed already, so its copy of the target's norm is left out",
     "on the CPU, both use sdpa, since flex has no backward there, and speculators uses its eager loss",
 ]
+MASK_BLOCK = 128
 Step = Callable[[], object]
 
 
@@ -125,13 +126,23 @@ class Speculators:
         loss = resolve_loss_config("kl_div", "fused" if ends.head.is_cuda else "eager")
         self.settings = {"ttt_steps": depth, "ttt_step_loss_decay": decay, "loss_config": loss}
 
-    def loss(self, document: Features) -> torch.Tensor:
-        ids = shifted(document.input_ids, self.device)
+    def loss(self, *documents: Features) -> torch.Tensor:
+        """The documents as one packed row, padded to whole blocks of its attention mask."""
+
+        def row(parts: Iterable[torch.Tensor], filler: int = 0) -> torch.Tensor:
+            x = torch.cat([part.to(self.device) for part in parts], dim=1)
+            return torch.cat([x, x.new_full((1, -x.shape[1] % MASK_BLOCK, *x.shape[2:]), filler)], dim=1)
+
+        ids = [shifted(one.input_ids, self.device) for one in documents]
         inputs = {
-            "loss_mask": shifted(document.loss_mask, self.device, by=2),
-            "verifier_last_hidden_states": shifted(document.final, self.device),
+            "hidden_states": row(one.aux[None] for one in documents),
+            "input_ids": row(ids),
+            "document_ids": row((torch.full_like(part, number) for number, part in enumerate(ids)), filler=-1),
+            "position_ids": row(torch.arange(1, part.shape[1] + 1)[None] for part in ids),
+            "loss_mask": row(shifted(one.loss_mask, self.device, by=2) for one in documents),
+            "verifier_last_hidden_states": row(shifted(one.final, self.device) for one in documents),
         }
-        return self.network(document.aux[None], ids, torch.zeros_like(ids), **inputs, **self.settings)[1]
+        return self.network(**inputs, **self.settings)[1]
 
 
 def backward_of(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:

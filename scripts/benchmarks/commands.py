@@ -43,8 +43,9 @@ def forward_seconds(keys: list[str]) -> float:
     config, world = load_config(keys), World(device=default_device())
     samples = load_samples(config, world)
     steps = [step.indices.tolist() for step in Plan(samples, config.train, config.seed).steps()]
-    target = open_target(config.target, samples, world)
-    return seconds(lambda: sum(map(len, target.read(steps))), world.device)
+    groups = open_target(config.target, samples, world).read(steps)
+    next(groups)  # training has the first step's states before its clock starts
+    return seconds(lambda: sum(map(len, groups)), world.device)
 
 
 def measure(options: argparse.Namespace, rows: int, root: Path) -> dict[str, float]:

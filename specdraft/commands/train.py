@@ -107,6 +107,8 @@ def describe(trainer: Trainer) -> None:
         f"Steps: {plan.total_steps:,} of {plan.batch_tokens:,} tokens, {config.train.optimizer} {trainer.rate:.2g}"
     )
     log.info(f"Ranks: {world.size} on {world.device.type}, attention {trainer.unroll.backend}")
+    if world.is_main and config.eval.steps > config.draft.depth:
+        log.warning(f"To serve {config.eval.steps} draft tokens well, train with draft.depth={config.eval.steps}")
     if world.is_main and len(plan.train) / plan.steps_per_epoch < world.size // config.attention.ranks:
         log.warning("A step has fewer samples than there are ranks: raise train.batch_tokens, or use attention=usp")
 

@@ -1,6 +1,5 @@
 """The target's distribution over the draft vocabulary, from its final states."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -20,31 +19,49 @@ class Lesson:
     reachable: Tensor  # [n] whether that is the target's top token
     agrees: Tensor  # [n] whether the data's next token is the target's top token
 
+    @classmethod
+    def of(cls, inside: Tensor, rival: Tensor, chosen: Tensor) -> "Lesson":
+        """From the logits of the draft's tokens [n, Vd], of the best token that may lie outside, and of the label."""
+        best, top = inside.max(1)
+        return cls(inside.softmax(1, dtype=torch.float32), top, best >= rival, chosen >= torch.maximum(best, rival))
+
 
 class Teacher:
-    """Unless `exact`, it seeks the top token only among the draft's tokens and the data's next token.
+    """Seeks the target's top token only among the draft's tokens and the data's next token.
 
-    That spares most of the target's head, and is the same on the target's own greedy text.
+    That spares most of the target's head, and changes nothing on the target's own greedy text.
     """
 
-    def __init__(self, ends: TargetEnds, token_ids: Tensor, exact: bool) -> None:
-        self.ends, self.inside = ends, ends.only(token_ids)
-        everything = torch.arange(len(ends.head), device=token_ids.device)
-        others = everything[~torch.isin(everything, token_ids)]
-        self.places = torch.cat([token_ids, others]).argsort()  # of each token, with the draft's first
-        chunks = others.split(CHUNK[others.device.type]) if exact and len(others) else ()
-        self.outside = [ends.only(chunk) for chunk in chunks]
+    def __init__(self, ends: TargetEnds, token_ids: Tensor) -> None:
+        self.ends, self.token_ids, self.inside = ends, token_ids, ends.only(token_ids)
+        numbers = torch.arange(len(token_ids), device=token_ids.device)
+        self.places = token_ids.new_zeros(len(ends.head)).scatter_(0, token_ids, numbers)
 
     def __call__(self, final: Tensor, labels: Tensor) -> Lesson:
-        inside = self.inside.logits(final)
-        best_inside, top = inside.max(1)
-        best, places = best_inside, self.places[labels]
-        chosen = self.ends.only(labels).paired_logits(final)
+        inside, places = self.inside.logits(final), self.places[labels]
         # Where it can, a label's logit comes from the same product as its rivals', so that rounding decides nothing.
-        for logits in itertools.chain([inside], (part.logits(final) for part in self.outside)):
-            inner = places.clamp(0, logits.shape[1] - 1)
-            chosen = torch.where(inner == places, logits.gather(1, inner[:, None])[:, 0], chosen)
-            best = best if logits is inside else torch.maximum(best, logits.amax(1))
-            places = places - logits.shape[1]
-        best = torch.maximum(best, chosen)
-        return Lesson(inside.softmax(1, dtype=torch.float32), top, best_inside >= best, chosen >= best)
+        known, alone = inside.gather(1, places[:, None])[:, 0], self.ends.only(labels).paired_logits(final)
+        chosen = torch.where(self.token_ids[places] == labels, known, alone)
+        return Lesson.of(inside, chosen, chosen)
+
+
+class ExactTeacher:
+    def __init__(self, ends: TargetEnds, token_ids: Tensor) -> None:
+        size = CHUNK[token_ids.device.type]
+        self.vocab_size = len(token_ids)
+        self.chunks = []
+        for first in range(0, len(ends.head), size):
+            places = ((first <= token_ids) & (token_ids < first + size)).nonzero()[:, 0]
+            self.chunks.append((first, ends.only(slice(first, first + size)), places, token_ids[places] - first))
+
+    def __call__(self, final: Tensor, labels: Tensor) -> Lesson:
+        inside = final.new_empty(len(final), self.vocab_size, dtype=torch.float32)
+        best = inside.new_full((len(final),), -torch.inf)
+        chosen = best.clone()
+        for first, part, places, columns in self.chunks:
+            logits = part.logits(final)
+            best = torch.maximum(best, logits.amax(1))
+            at_label = logits.gather(1, (labels - first).clamp(0, len(part.head) - 1)[:, None])[:, 0]
+            chosen = torch.where(labels >= first, at_label, chosen)
+            inside.index_copy_(1, places, logits.index_select(1, columns).float())
+        return Lesson.of(inside, best, chosen)

@@ -24,7 +24,7 @@ from specdraft.draft.loss import head_loss
 from specdraft.draft.network import Draft
 from specdraft.draft.spec import DraftSpec
 from specdraft.draft.sums import Sums
-from specdraft.draft.teacher import Teacher
+from specdraft.draft.teacher import ExactTeacher, Teacher
 from specdraft.draft.weights import Weights
 from specdraft.errors import require
 from specdraft.ranks import World
@@ -80,8 +80,8 @@ class Unroll:
         self.overlaps = torch.zeros(config.depth, device=self.device)
 
     @cached_property
-    def teacher(self) -> Teacher:
-        return Teacher(self.ends, self.draft.token_ids, exact=not self.config.thinning)
+    def teacher(self) -> Teacher | ExactTeacher:
+        return (Teacher if self.config.thinning else ExactTeacher)(self.ends, self.draft.token_ids)
 
     def remember(self, sums: Sums) -> None:
         """Takes the sums of all ranks."""

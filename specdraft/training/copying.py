@@ -41,7 +41,7 @@ def add_copying(draft: Draft, calibration: Calibration, seed: int) -> None:
     width, size, generator = spec.hidden_size, spec.head_dim, torch.Generator().manual_seed(seed ^ 1)
     # RoPE barely turns the later half of its pairs, so a match there counts at any distance.
     slow = torch.arange(size).view(2, -1)[:, size // 4 :].flatten().to(fc.device)
-    if len(slow) > width:
+    if len(slow) > width or len(draft.token_ids) == 1:
         return
     heads = max(1, min(spec.num_kv_heads, int(CODE_SHARE * width / len(slow))))  # one query head of each copies
     embeds = draft.midlayer.input_layernorm(draft.embedding[draft.token_ids].float())

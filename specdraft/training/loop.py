@@ -98,11 +98,13 @@ class Trainer:
         if not resumed:
             documents = [first.documents[i] for i in plan.calibration.tolist() if i in first.documents]
             require(sum(world.gather(len(documents))), "the target's states are not finite in the first samples")
+            start = time.perf_counter()
             calibration = calibrate(draft, documents, world)
             aux_scale = calibration.scale
             if not warm:
                 add_copying(draft, calibration, plan.seed)
                 draft.fc.weight.detach().mul_(aux_scale)
+            self.progress.seconds = time.perf_counter() - start
 
         self.layout = (Sharded if train.state == "sharded" and world.size > 1 else Replicated)(draft, world)
         self.optimizer = Optimizer(self.layout, train, aux_scale, self.unroll.dtype)
