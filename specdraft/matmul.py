@@ -12,13 +12,15 @@ from torch import Tensor
 
 USE_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 SMALLEST_ONEDNN_PRODUCT = 1 << 23  # multiply-adds; below this its set-up costs more than it saves
+SMALLEST_ONEDNN_WEIGHT = 1 << 18  # elements; it reads such a weight faster even for one row
 LOG2_E = math.log2(math.e)  # on the CPU, exp2 is four times as fast as exp
 ROW_STEP = 16
 SYMMETRIC_ROWS = 192  # of a symmetric product at a time
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
-    return USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and x.numel() * len(weight) >= SMALLEST_ONEDNN_PRODUCT
+    large = weight.numel() >= SMALLEST_ONEDNN_WEIGHT or x.numel() * len(weight) >= SMALLEST_ONEDNN_PRODUCT
+    return USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and large and x.numel() > 0
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def test_training_on_the_cpu_is_refused():
     with pytest.raises(UserError, match="cannot train on the CPU"):
         make_unroll(draft, ends, "flex").gradients([random_document(draft.spec, [1] * 5)], [])
     with pytest.raises(UserError, match="cannot train on the CPU"):
-        require_trainable(AttentionConfig("flex"), draft.spec, World())
+        require_trainable(AttentionConfig("flex"), draft.spec, ends, World())
 
 
 def test_gradients_are_right_and_new_lengths_compile_nothing(monkeypatch):

@@ -29,7 +29,7 @@ def test_each_experiment_goes_through_every_command_on_a_small_target(keys, tmp_
     specdraft("eval", f"+exp={name}", **keys, eval__prompts=keys["data__path"])
     for command in ("export", "dump", "verify", "parity"):
         specdraft(command, f"+exp={name}", **keys, dump__path=run / "dump", parity__reference=run / "export/vllm")
-    specdraft("train", f"+exp={name}", **keys | dict(dump__path=run / "dump", train__max_steps=3))
+    specdraft("train", f"+exp={name}", **keys | dict(dump__path=run / "dump", train__max_steps=3, train__epochs=3))
     assert len((run / "preview.jsonl").read_text().splitlines()) == 5
     assert [line["step"] for line in metrics(run) if line["loss"] > 0] == [1, 2, 3]
     result = json.loads((run / "eval.json").read_text())

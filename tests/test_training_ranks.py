@@ -93,7 +93,7 @@ def test_empty_ranks_adamw_and_skipped_steps_equal_one_rank(root, keys, variants
 
 
 def test_ranks_reduce_once_a_step_and_share_the_optimizer(two):
-    assert [rank["reductions"] for rank in two["two"]] == [6, 6]
+    assert [rank["reductions"] for rank in two["two"]] == [4 + 6, 4 + 6]  # calibration, then the steps
     assert sum(rank["matrices"] for rank in two["two"]) == 6 * 8 and all(rank["matrices"] for rank in two["two"])
 
 

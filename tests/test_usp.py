@@ -1,7 +1,5 @@
 """Run as a script under torchrun, this file checks every mesh that the ranks allow."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,7 +42,7 @@ def check_meshes(world):
                 else:
                     assert result[0].anchors == 1
         documents, seeds = [random_document(draft.spec, mask) for mask in steps[-1]], [3, 4, 5, 6, 7]
-        unroll.config = replace(unroll.config, thinning=True)
+        unroll = make_unroll(draft, ends, "usp", world=world, ulysses=ulysses, ring=ring, thinning=True)
         own = slice(world.rank, None, world.size)
         _, thinned = summed(*unroll.gradients(documents[own], seeds[own]))
         _, alone = make_unroll(draft, ends, thinning=True).gradients(documents, seeds)
@@ -72,7 +70,7 @@ def test_heads_that_do_not_divide_name_a_split_that_works():
     with pytest.raises(UserError, match="is 2, but there are 3 ranks"):
         make_unroll(draft, ends, "usp", world=World(size=3), ring=2)
     with pytest.raises(UserError, match="attention.ulysses=1 attention.ring=4 shares"):
-        require_trainable(AttentionConfig("usp"), draft.spec, World(size=4))
+        require_trainable(AttentionConfig("usp"), draft.spec, ends, World(size=4))
 
 
 if __name__ == "__main__":

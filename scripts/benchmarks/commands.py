@@ -21,7 +21,7 @@ from specdraft.training.plan import Plan
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--rows", type=int, default=16, help="prompts in the small input")
+    parser.add_argument("--rows", type=int, default=10, help="prompts in the small input")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--keys", nargs="*", default=["draft.vocab_size=8192"], help="for every command")
 

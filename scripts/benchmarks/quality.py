@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/quality"))
     parser.add_argument("--specforge", nargs="*", type=float, default=[1e-4, 1e-3], help="its learning rates")
     parser.add_argument("--speculators", nargs="*", type=float, default=[1e-3, 1e-2, 2e-2])
-    parser.add_argument("--shares", nargs="*", type=float, default=[0.04, 0.08, 0.16, 0.4, 1], help="of a pass, for us")
+    parser.add_argument("--shares", nargs="*", type=float, default=[0.08, 0.16, 0.3, 0.4, 1], help="of a pass, for us")
     parser.add_argument("--plot", type=Path, help="also draw the curves into this file")
 
 
