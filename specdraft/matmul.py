@@ -31,14 +31,17 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     return torch.nn.functional.linear(x, weight)
 
 
+def join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
 def stacked(parts: Sequence[Tensor]) -> Tensor:
     """The parts' rows, followed on the CPU by zeros up to a round count.
 
     oneDNN generates code for each new shape, which takes as long as a product of a few hundred rows.
     """
     spare = -sum(map(len, parts)) % ROW_STEP if parts[0].is_cpu else 0
-    parts = [*parts, parts[0].new_zeros(spare, parts[0].shape[1])] if spare else parts
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return join([*parts, parts[0].new_zeros(spare, parts[0].shape[1])] if spare else parts)
 
 
 def symmetric(x: Tensor, weight: Tensor) -> Tensor:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from specdraft.draft.attention.usp import Mesh
-from specdraft.draft.exchange import Exchange, join, upload
+from specdraft.draft.exchange import Exchange, upload
 from specdraft.draft.layout import pack
 from specdraft.draft.network import Draft
+from specdraft.matmul import join
 from specdraft.records import Features
 
 

@@ -85,7 +85,8 @@ class Unroll:
 
     def remember(self, sums: Sums) -> None:
         """Takes the sums of all ranks."""
-        self.overlaps.copy_(sums.overlaps.where(sums.overlaps > 0, self.overlaps))  # NaN is not above 0
+        means = sums.overlaps
+        self.overlaps.copy_(means.where(means > 0, self.overlaps))  # NaN is not above 0
 
     def fitting_tile_rows(self) -> int:
         spec, config = self.draft.spec, self.config

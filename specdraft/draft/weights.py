@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from specdraft.draft import elementwise
-from specdraft.draft.exchange import join
 from specdraft.draft.network import Draft
-from specdraft.matmul import accumulate, linear, stacked
+from specdraft.matmul import accumulate, join, linear, stacked
 
 
 class Matrix:
