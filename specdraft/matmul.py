@@ -23,12 +23,12 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     return USE_ONEDNN and x.is_cpu and x.dtype == torch.float32 and large and x.numel() > 0
 
 
-def linear(x: Tensor, weight: Tensor) -> Tensor:
-    """x [..., K] times the transpose of weight [N, K]. Takes no gradient."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x [..., K] times the transpose of weight [N, K], plus a dense bias [N]. Takes no gradient."""
     x, weight = x.detach(), weight.detach()
     if suits_onednn(x, weight) and (weight.is_contiguous() or weight.T.is_contiguous()):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return torch.nn.functional.linear(x, weight)
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return torch.nn.functional.linear(x, weight, bias)
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:
@@ -62,7 +62,5 @@ def accumulate(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left.T, right, out_dtype=total.dtype, out=total)
     elif left.dtype == total.dtype and not suits_onednn(left.T, right.T):
         total.addmm_(left.T, right)
-    elif left.shape[1] <= right.shape[1]:  # oneDNN copies its first operand, so give it the smaller one
-        total += linear(left.T, right.T)
     else:
-        total += linear(right.T, left.T).T
+        total += linear(left.T, right.T)

@@ -49,6 +49,7 @@ class Batch:
         anchors = [distinct([tile.anchors for tile in tiles]) for tiles in self.dealt]
         tokens = [distinct([tile.all_token_rows() for tile in tiles]) for tiles in self.dealt]
         embeds = packed(draft.embed, dtype, spec.hidden_size)
+        embeds = torch.nn.functional.rms_norm(embeds, embeds.shape[1:], eps=spec.rms_norm_eps)  # without the weight
         width = spec.target_hidden_size
 
         # For each row of this rank's context:

@@ -46,8 +46,7 @@ class Chains:
         self.anchors = upload(np.searchsorted(batch.anchors, tile.anchors), device)
         self.positions = upload(batch.layout.positions[tile.anchors], device)
         self.embeds = batch.embeds[self.tokens]
-        self.normed_embeds = weights.embed_norm(self.embeds)
-        self.embed_qkv = weights.embed_qkv(self.normed_embeds)
+        self.embed_qkv = weights.embed_qkv(self.embeds)
         # Slot 0 is never read: a chain's depth-0 key is part of the context.
         self.keys, self.values = starts.new_empty(2, len(attends), len(tile.anchors), spec.num_kv_heads, spec.head_dim)
         self.depths: list[Depth] = []
@@ -120,7 +119,6 @@ class Chains:
                 carried = weights.hidden_norm.backward(normed_grad.add_(grad), saved.hidden)
             else:
                 carried = weights.hidden_norm.backward(normed_grad, saved.hidden).add_(grad)
-        embed_grad = weights.embed_qkv.backward(embed_qkv_grad.to(self.embeds.dtype), self.normed_embeds)
-        weights.embed_norm.backward(embed_grad, self.embeds)
+        weights.embed_qkv.note(embed_qkv_grad.to(self.embeds.dtype), self.embeds)
         weights.settle()
         return carried

@@ -18,7 +18,7 @@ class Context:
         for chunk in self.chunks:
             self.hidden[chunk] = weights.fc(self.fc_input(chunk))
             kv = weights.hidden_kv(weights.hidden_norm(self.hidden[chunk]))
-            kv += weights.embed_kv(weights.embed_norm(batch.next_embeds[chunk]))
+            kv += weights.embed_kv(batch.next_embeds[chunk])
             rope = weights.draft.rope(batch.positions[chunk])
             _, self.keys[chunk], self.values[chunk] = elementwise.split_heads(kv, *rope, spec.num_kv_heads)
 
@@ -30,11 +30,11 @@ class Context:
         """Norms are computed again, which costs less than keeping them."""
         weights, batch = self.weights, self.batch
         for chunk in self.chunks:
-            hidden, embeds = self.hidden[chunk], batch.next_embeds[chunk]
+            hidden = self.hidden[chunk]
             no_queries = torch.empty_like(self.keys[chunk, :0])
             rope = weights.draft.rope(batch.positions[chunk])
             kv_grad = elementwise.split_heads_backward(no_queries, key_grads[chunk], value_grads[chunk], *rope)
-            weights.embed_norm.backward(weights.embed_kv.backward(kv_grad, weights.embed_norm(embeds)), embeds)
+            weights.embed_kv.note(kv_grad, batch.next_embeds[chunk])
             grad = weights.hidden_kv.backward(kv_grad, weights.hidden_norm(hidden))
             grad = weights.hidden_norm.backward(grad, hidden).add_(hidden_grads[chunk])
             if (norm := weights.aux_norm) is None:

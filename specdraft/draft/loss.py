@@ -38,7 +38,7 @@ def score_logits(logits: Tensor, lesson: Lesson, tokens: Tensor, loss: str, shar
     z, p = logits.float(), lesson.probabilities.index_select(0, tokens)
     best = z.amax(1, keepdim=True)
     hits = (z.gather(1, lesson.top[tokens, None]) >= best)[:, 0]
-    z.sub_(best).mul_(LOG2_E)
+    torch.add(best * -LOG2_E, z, alpha=LOG2_E, out=z)
     expected = torch.bmm(p[:, None], z[:, None].mT)[:, 0, 0] / LOG2_E
     total = z.exp2_().sum(1, keepdim=True)
     cross_entropy, q = total[:, 0].log() - expected, z.mul_(1 / total)

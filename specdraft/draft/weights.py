@@ -71,7 +71,9 @@ class Weights:
 
         qkv = [attention.q_proj.weight, attention.k_proj.weight, attention.v_proj.weight]
         self.fc = matrix(draft.fc.weight)
-        self.embed_qkv = matrix(*(weight[:, :width] for weight in qkv))
+        # The embedding's norm weight is folded in. Its gradient then follows from the matrix's, with no product.
+        self.embed_weight, self.embed_columns = layer.input_layernorm.weight, [weight[:, :width] for weight in qkv]
+        self.embed_qkv = matrix(*(weight * self.embed_weight for weight in self.embed_columns))
         self.hidden_qkv = matrix(*(weight[:, width:] for weight in qkv))
         self.embed_kv = self.embed_qkv.last_rows(2 * len(qkv[1]))
         self.hidden_kv = self.hidden_qkv.last_rows(2 * len(qkv[1]))
@@ -79,7 +81,6 @@ class Weights:
         self.gate_up = matrix(mlp.gate_proj.weight, mlp.up_proj.weight)
         self.down = matrix(mlp.down_proj.weight)
         self.head = Matrix.stack([draft.lm_head.weight], dtype, learn=False)
-        self.embed_norm = Norm(layer.input_layernorm.weight, eps)
         self.hidden_norm = Norm(layer.hidden_norm.weight, eps)
         self.mlp_norm = Norm(layer.post_attention_layernorm.weight, eps)
         self.final_norm = Norm(draft.norm.weight, eps)
@@ -93,15 +94,15 @@ class Weights:
                 matrix.settle()
 
     def gradients(self) -> dict[str, Tensor]:
-        """By parameter name, for the parameters that are trained."""
+        """By parameter name, for the parameters that are trained. Call it once, when the step is done."""
         assert self.embed_qkv.grad is not None and self.hidden_qkv.grad is not None and self.gate_up.grad is not None
-        kv_size = self.spec.num_kv_heads * self.spec.head_dim
-        qkv = torch.cat([self.embed_qkv.grad, self.hidden_qkv.grad], dim=1)
-        q, k, v = qkv.split([len(qkv) - 2 * kv_size, kv_size, kv_size])
+        embed_weight_grad = torch.cat(self.embed_columns).mul_(self.embed_qkv.grad).sum(0)
+        qkv = torch.cat([self.embed_qkv.grad.mul_(self.embed_weight), self.hidden_qkv.grad], dim=1)
+        q, k, v = qkv.split([len(weight) for weight in self.embed_columns])
         gate, up = self.gate_up.grad.chunk(2)
         by_module = {
             "fc": self.fc.grad,
-            "input_layernorm": self.embed_norm.grad,
+            "input_layernorm": embed_weight_grad,
             "hidden_norm": self.hidden_norm.grad,
             "q_proj": q,
             "k_proj": k,

@@ -4,7 +4,6 @@ torch's fused function returns no log-sum-exp, and on the CPU it multiplies with
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from specdraft.draft.attention.interface import Attend, Backend
 from specdraft.draft.exchange import upload
-from specdraft.matmul import LOG2_E, accumulate, linear
+from specdraft.matmul import LOG2_E, linear
 
 BLOCK_ROWS = {"cpu": 128, "cuda": 512}
 
@@ -34,50 +33,60 @@ class Blocks:
         for start, places in context.by_document(rows):
             for block in np.array_split(places, math.ceil(len(places) / BLOCK_ROWS[device.type])):
                 own = rows[block]
-                self.blocks.append((upload(block, device), upload(own, device), start, int(own[0]), int(own[-1]) + 1))
+                first, end = int(own[0]), int(own[-1]) + 1
+                near = torch.arange(first, end, device=device)  # only these keys can lie in a query's future
+                self.blocks.append((upload(block, device), upload(own, device), slice(start, end), near))
 
     def grouped(self, x: Tensor) -> Tensor:
-        """[n, heads, ...] to [kv heads, n, group, ...] in fp32."""
+        """[n, heads, ...] to [kv heads, group, n, ...] in fp32."""
         kv_heads = self.context.keys.shape[1]
-        return x.float().unflatten(1, (kv_heads, x.shape[1] // kv_heads)).transpose(0, 1)
+        return x.float().unflatten(1, (kv_heads, x.shape[1] // kv_heads)).movedim(0, 2)
 
-    def scores(self) -> Iterator[tuple[tuple[int, Tensor], tuple[slice, int], Tensor, Tensor]]:
-        """For each block and head: where its queries and keys are, the queries, and scores [rows * group, keys].
-
-        The queries are scaled so that the scores are in base 2.
-        """
-        queries = self.grouped(self.q) * (self.context.scale * LOG2_E)
-        for places, own, start, first, end in self.blocks:
-            # Only keys from the block's first row on can lie in a query's future.
-            mask = torch.where(torch.arange(first, end, device=own.device) > own[:, None, None], -torch.inf, 0.0)
-            for head, head_queries in enumerate(queries):
-                q = head_queries.index_select(0, places).flatten(0, 1)
-                scores = linear(q, self.context.keys[start:end, head])
-                scores.unflatten(0, (len(places), -1))[..., first - start :].add_(mask)
-                yield (head, places), (slice(start, end), head), q, scores
+    def queries(self) -> Tensor:
+        """Scaled, so that the scores are in base 2."""
+        return self.grouped(self.q) * (self.context.scale * LOG2_E)
 
     def forward(self, q: Tensor) -> tuple[Tensor, Tensor]:
-        self.q = q
+        self.q, context = q, self.context
         out, lse = q.new_empty(q.shape, dtype=torch.float32), q.new_empty(q.shape[:2], dtype=torch.float32)
-        outs, lses = self.grouped(out), self.grouped(lse)
-        for (head, places), keys, _, scores in self.scores():
-            best = scores.amax(1, keepdim=True)
-            total = scores.sub_(best).exp2_().sum(1, keepdim=True)
-            attended = linear(scores, self.context.values[keys].T).div_(total)
-            outs[head].index_copy_(0, places, attended.unflatten(0, (len(places), -1)))
-            lses[head].index_copy_(0, places, total.log_().add_(best, alpha=1 / LOG2_E).view(len(places), -1))
+        queries = self.queries()
+        for places, own, keys, near in self.blocks:
+            block, mask = queries.index_select(2, places).flatten(1, 2), hide(near > own[:, None])
+            outs, bests, totals = [], [], []
+            for head, head_queries in enumerate(block):
+                scores = linear(head_queries, context.keys[keys, head])  # [group * rows, keys]
+                scores.unflatten(0, (-1, len(places)))[..., -len(near) :].add_(mask)
+                bests.append(scores.amax(1, keepdim=True))
+                totals.append(scores.sub_(bests[-1]).exp2_().sum(1, keepdim=True))
+                outs.append(linear(scores, context.values[keys, head].T))
+            total = torch.cat(totals)
+            put(out, places, torch.cat(outs).div_(total))
+            put(lse, places, total.log_().add_(torch.cat(bests), alpha=1 / LOG2_E)[:, 0])
         return out.to(q.dtype), lse
 
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:
+        """Scores are [keys, group * rows] here: each query's constants are then a bias, and no product transposes."""
         context, q_grad = self.context, grad.new_empty(grad.shape, dtype=torch.float32)
-        grads, lses, q_grads = self.grouped(grad), self.grouped(lse * LOG2_E), self.grouped(q_grad)
-        means = (grads * self.grouped(out)).sum(-1)
-        for (head, places), keys, q, scores in self.scores():
-            out_grad = grads[head].index_select(0, places).flatten(0, 1)
-            shares = scores.sub_(lses[head, places].view(-1, 1)).exp2_()
-            accumulate(context.value_grads[keys], shares, out_grad)
-            score_grads = linear(out_grad, context.values[keys]).sub_(means[head, places].view(-1, 1)).mul_(shares)
-            accumulate(context.key_grads[keys], score_grads, q / LOG2_E)
-            block_grad = linear(score_grads, context.keys[keys].T)
-            q_grads[head].index_copy_(0, places, block_grad.unflatten(0, (len(places), -1)))
+        grads = self.grouped(grad)
+        per_query = self.queries(), grads, self.grouped(lse * -LOG2_E), -(grads * self.grouped(out)).sum(-1)
+        for places, own, keys, near in self.blocks:
+            block, mask = (x.index_select(2, places).flatten(1, 2) for x in per_query), hide(near[:, None] > own)
+            q_grads = []
+            for head, (q, out_grad, minus_lse, minus_mean) in enumerate(zip(*block, strict=True)):
+                shares = linear(context.keys[keys, head], q, minus_lse)
+                shares[-len(near) :].unflatten(1, (-1, len(places))).add_(mask[:, None])
+                context.value_grads[keys, head].add_(linear(shares.exp2_(), out_grad.T))
+                score_grads = linear(context.values[keys, head], out_grad, minus_mean).mul_(shares)
+                context.key_grads[keys, head].add_(linear(score_grads, q.T), alpha=1 / LOG2_E)
+                q_grads.append(linear(context.keys[keys, head].T, score_grads.T).T)
+            put(q_grad, places, torch.cat(q_grads))
         return q_grad.mul_(context.scale).to(grad.dtype)
+
+
+def hide(future: Tensor) -> Tensor:
+    return torch.where(future, -torch.inf, 0.0)
+
+
+def put(whole: Tensor, places: Tensor, block: Tensor) -> None:
+    """whole [n, heads, ...] takes block [heads * rows, ...] at these rows."""
+    whole.index_copy_(0, places, block.unflatten(0, (-1, len(places))).transpose(0, 1))
