@@ -25,6 +25,14 @@ def tiny_target(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def ready(tmp_path_factory, tiny_target):
+    """What `specdraft eval` needs for the tiny target."""
+    from eval_runs import prepare  # needs Hydra, which the GPU tests do without
+
+    return prepare(tmp_path_factory.mktemp("eval"), tiny_target)
+
+
+@pytest.fixture(scope="session")
 def chats(tmp_path_factory):
     return write_chats(tmp_path_factory.mktemp("chats") / "chats.jsonl", 60)
 

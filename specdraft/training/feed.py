@@ -41,10 +41,10 @@ def screen(indices: list[int], documents: list[Features], checks: list[Later]) -
 
 
 def read_groups(source: Source, plan: Plan, done: int, world: World, sharing: int) -> Generator[Group, None, None]:
-    """The held-out and calibration samples, then each step after `done`, all from one pass of the source."""
+    """The held-out samples and a new run's calibration samples, then each step after `done`, from one pass."""
 
     def groups() -> Iterator[list[int]]:
-        yield plan.share(np.union1d(plan.held_out, plan.calibration), world)
+        yield plan.share(plan.held_out if done else np.union1d(plan.held_out, plan.calibration), world)
         yield from (plan.share(step.indices, world, sharing) for step in plan.steps(done))
 
     waiting = None
