@@ -1,5 +1,6 @@
 """The command line: Hydra in, a typed config out. Nothing heavy is imported until the config is known to be good."""
 
+import atexit
 import difflib
 import gc
 import importlib
@@ -148,6 +149,8 @@ def import_command(command: str) -> ModuleType:
     """What torch and transformers import lives to the end, and collecting it would cost a quarter of the start-up."""
     name = f"specdraft.commands.{command}"
     if "torch" not in sys.modules:
+        # Triton 3.9 would report those objects as leaks, after all else has been printed.
+        atexit.register(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
         gc.disable()
         importlib.import_module(name)
         gc.freeze()

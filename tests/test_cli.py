@@ -115,6 +115,12 @@ def test_the_draft_and_the_target_need_no_hydra_datasets_or_wandb():
     assert python(code, cwd=ROOT / "scripts") == "imported\n"
 
 
+def test_an_error_is_the_last_thing_printed(tmp_path, tiny_target):
+    line = [sys.executable, "-m", "specdraft", "export", *overrides(target__path=tiny_target, run__dir=tmp_path)]
+    result = subprocess.run(line, capture_output=True, text=True)
+    assert result.returncode == 1 and result.stderr.splitlines()[-1].startswith("error: set draft.path")
+
+
 def test_the_wheel_trains_outside_the_checkout(tmp_path, tiny_target):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT]
     subprocess.run(build, check=True, capture_output=True)
