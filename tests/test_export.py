@@ -27,7 +27,7 @@ from support import relative_error, specdraft, write_tiny_target
 
 from specdraft.errors import UserError
 from specdraft.serving.export import model_card, require_servable
-from specdraft.serving.folder import load_draft, save_draft
+from specdraft.serving.folder import engine_line, load_draft, save_draft
 
 COMMANDS = {
     "vllm": "vllm serve",
@@ -61,6 +61,17 @@ def test_each_engine_gets_the_same_draft_and_a_card(target, export, tmp_path, ca
     card = ModelCard.load(folder / "README.md")
     assert "eagle3" in card.data.tags and "layers 1, 3, 6" in card.text and "`norm_before_fc`" in card.text
     assert COMMANDS[engine] in card.text and COMMANDS[engine] in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_llama_cpps_converter_is_given_a_folder(tmp_path, on_disk):
+    name = str(tmp_path / "it's $(odd)")
+    if on_disk:
+        os.mkdir(name)
+    stand_ins = 'hf() { echo "copy of $3"; }; python() { printf "%s\\n" "$2" "$4"; }; '
+    line = stand_ins + engine_line("llama.cpp", name, "my draft", 3)
+    words = subprocess.run(["bash", "-c", line], capture_output=True, text=True, check=True).stdout.splitlines()
+    assert words == ["my draft", name if on_disk else f"copy of {name}"]
 
 
 def test_a_card_names_a_hub_target_as_its_base():

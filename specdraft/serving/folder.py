@@ -205,7 +205,10 @@ def engine_line(engine: str, target_path: str, folder: str | Path, steps: int) -
             words + [word for key, value in flags.items() for word in (f"--speculative-{key}", str(value))]
         )
     if engine == "llama.cpp":
-        return shlex.join(["python", "convert_hf_to_gguf.py", str(folder), "--target-model-dir", target_path])
+        quoted = shlex.quote(target_path)  # the converter takes no hub name, and reads none of the target's weights
+        download = f'''"$(hf download --quiet {quoted} --exclude '*.safetensors' --exclude '*/*')"'''
+        target = quoted if Path(target_path).exists() else download
+        return f"python convert_hf_to_gguf.py {shlex.quote(str(folder))} --target-model-dir {target}"
     speculative = {"method": "eagle3", "model": str(folder), "num_speculative_tokens": steps}
     return shlex.join(["vllm", "serve", target_path, "--speculative-config", json.dumps(speculative)])
 
