@@ -19,6 +19,7 @@ from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from packaging.version import Version
 from yaml import YAMLError
 
 from specdraft.config import Config
@@ -149,12 +150,12 @@ def import_command(command: str) -> ModuleType:
     """What torch and transformers import lives to the end, and collecting it would cost a quarter of the start-up."""
     name = f"specdraft.commands.{command}"
     if "torch" not in sys.modules:
-        # Triton 3.9 would report those objects as leaks, after all else has been printed.
-        atexit.register(os.dup2, os.open(os.devnull, os.O_WRONLY), 2)
         gc.disable()
         importlib.import_module(name)
         gc.freeze()
         gc.enable()
+        if (triton := sys.modules.get("triton")) and Version(triton.__version__) >= Version("3.9"):
+            atexit.register(gc.unfreeze)  # or it prints 30 lines about leaks
     return importlib.import_module(name)
 
 
