@@ -77,7 +77,6 @@ def test_rates():
         return [schedule(TrainConfig(warmup_steps=2, schedule=kind), step, 6) for step in range(1, 7)]
 
     assert rates("linear") == [0.5, 1, 1, 0.75, 0.5, 0.25] and rates("constant") == [0.5, 1, 1, 1, 1, 1]
-    assert rates("cosine") == pytest.approx([0.5, 1, 1, 0.8536, 0.5, 0.1464], abs=1e-4)
     assert schedule(TrainConfig(), 1, 1) == 1
     assert default_rate("muon", 4096, 768, False) < default_rate("muon", 4096, 32768, False) < 3e-3
 

@@ -44,5 +44,5 @@ class TrainConfig:
             require(value is None or 0 <= value < math.inf, f"train.{key} must be finite and not negative, not {value}")
         require((self.epochs or 1) <= MOST_EPOCHS, f"train.epochs is at most {MOST_EPOCHS}, not {self.epochs}")
         require_choice("train.optimizer", self.optimizer, "muon", "adamw")
-        require_choice("train.schedule", self.schedule, "linear", "cosine", "constant")
+        require_choice("train.schedule", self.schedule, "linear", "constant")
         require_choice("train.state", self.state, "replicated", "sharded")

@@ -39,7 +39,7 @@ def add_copying(draft: Draft, calibration: Calibration, seed: int) -> None:
     """For a new draft, whose fc still expects scaled inputs."""
     spec, attention, fc = draft.spec, draft.midlayer.self_attn, draft.fc.weight
     width, size, generator = spec.hidden_size, spec.head_dim, torch.Generator().manual_seed(seed ^ 1)
-    # RoPE barely turns the later half of its pairs, so a match there counts at any distance.
+    # RoPE turns the later half of its pairs slowly: at base 1e5, a match keeps two thirds over 1,000 tokens.
     slow = torch.arange(size).view(2, -1)[:, size // 4 :].flatten().to(fc.device)
     if len(slow) > width or len(draft.token_ids) == 1:
         return

@@ -30,8 +30,7 @@ def schedule(config: TrainConfig, step: int, total: int) -> float:
     warmup = min(200, math.ceil(total / 20)) if config.warmup_steps is None else config.warmup_steps
     if step <= warmup:
         return step / warmup
-    left = (total - step + 1) / (total - warmup)
-    return {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}[config.schedule]
+    return (total - step + 1) / (total - warmup) if config.schedule == "linear" else 1.0
 
 
 class Optimizer:
