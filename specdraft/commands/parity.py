@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from importlib.metadata import version
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,7 @@ def check(config: Config, world: World) -> dict[str, Any]:
         "passed": not failures,
         "failures": failures,
         "hashes": hashes | {"dump": file_hash(dump / MANIFEST)},
-        "versions": {package: version(package) for package in ("specdraft", "torch", "transformers")},
+        "versions": {name: str(import_module(name).__version__) for name in ("specdraft", "torch", "transformers")},
         "device": world.device.type,
         "steps": config.eval.steps,
         "band_factor": BAND,
