@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompts", help="a file of prompts; by default the project's own")
     parser.add_argument("--rows", type=int, default=2900, help="prompts to answer, with up to 128 tokens each")
     parser.add_argument("--folder", type=Path, default=Path("runs/quality"))
-    parser.add_argument("--specforge", nargs="*", type=float, default=[1e-4, 1e-3], help="its learning rates")
+    parser.add_argument("--specforge", nargs="*", type=float, default=[1e-4, 1e-3, 4e-3], help="its learning rates")
     parser.add_argument("--speculators", nargs="*", type=float, default=[1e-3, 1e-2, 2e-2])
     parser.add_argument("--shares", nargs="*", type=float, default=[0.08, 0.16, 0.3, 0.4, 1], help="of a pass, for us")
     parser.add_argument("--plot", type=Path, help="also draw the curves into this file")
