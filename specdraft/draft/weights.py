@@ -94,10 +94,11 @@ class Weights:
                 matrix.settle()
 
     def gradients(self) -> dict[str, Tensor]:
-        """By parameter name, for the parameters that are trained. Call it once, when the step is done."""
+        """By parameter name, for the parameters that are trained."""
         assert self.embed_qkv.grad is not None and self.hidden_qkv.grad is not None and self.gate_up.grad is not None
         embed_weight_grad = torch.cat(self.embed_columns).mul_(self.embed_qkv.grad).sum(0)
-        qkv = torch.cat([self.embed_qkv.grad.mul_(self.embed_weight), self.hidden_qkv.grad], dim=1)
+        qkv = torch.cat([self.embed_qkv.grad, self.hidden_qkv.grad], dim=1)
+        qkv[:, : self.spec.hidden_size] *= self.embed_weight
         q, k, v = qkv.split([len(weight) for weight in self.embed_columns])
         gate, up = self.gate_up.grad.chunk(2)
         by_module = {

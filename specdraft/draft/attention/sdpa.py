@@ -65,7 +65,7 @@ class Blocks:
         return out.to(q.dtype), lse
 
     def backward(self, grad: Tensor, out: Tensor, lse: Tensor) -> Tensor:
-        """Scores are [keys, group * rows] here: each query's constants are then a bias, and no product transposes."""
+        """Scores are [keys, group * rows] here: each query's constants are then a bias, and no score is copied."""
         context, q_grad = self.context, grad.new_empty(grad.shape, dtype=torch.float32)
         grads = self.grouped(grad)
         per_query = self.queries(), grads, self.grouped(lse * -LOG2_E), -(grads * self.grouped(out)).sum(-1)
